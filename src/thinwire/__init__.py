@@ -1,0 +1,1 @@
+"""Train one PyTorch model on many devices over slow links."""

@@ -1,0 +1,23 @@
+"""The `thinwire` command. Each subcommand imports its heavy libraries only when it runs."""
+
+import sys
+
+import typer
+
+from thinwire.errors import ThinwireError
+
+app = typer.Typer(
+    help="Train one PyTorch model on many devices over slow links.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    """Run the command, and turn our own errors into one line."""
+    try:
+        app(prog_name="thinwire")
+    except ThinwireError as error:
+        sys.exit(f"thinwire: {error}")

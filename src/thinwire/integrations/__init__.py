@@ -1,0 +1,1 @@
+"""Thin layers that fit thinwire into other training frameworks."""

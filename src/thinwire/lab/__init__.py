@@ -1,0 +1,1 @@
+"""Models, data sets, the trainer and the network emulator behind the commands."""
