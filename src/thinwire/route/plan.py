@@ -1,0 +1,37 @@
+"""What the planner decides and the exchange runs: trees, and the share that each carries."""
+
+from dataclasses import dataclass
+
+from thinwire.route.topology import Edge
+
+PATTERNS = ("multicast", "merge")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One route for a share of a message.
+
+    `edges` are (parent, child) pairs of hosts that lead from `source` to every worker, parents
+    first. In a merge, `source` is the root, and `up` holds (child, parent) pairs that lead from
+    every worker to it, children first.
+    """
+
+    source: str
+    share: float
+    edges: tuple[Edge, ...]
+    up: tuple[Edge, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The routes of one round, and its predicted time.
+
+    Multicast: each worker's shares sum to 1, and cut its encoded message. Merge: all shares sum
+    to 1, and cut the weights. Hosts store and forward whole pieces of `piece_bytes`.
+    """
+
+    pattern: str
+    trees: tuple[Tree, ...]
+    seconds: float
+    lower_bound_seconds: float
+    piece_bytes: int
