@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from thinwire.cli.emulate import emulate
 from thinwire.errors import ThinwireError
 
 app = typer.Typer(
@@ -13,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(context_settings={"allow_interspersed_args": False})(emulate)
 
 
 def main() -> None:
