@@ -1,0 +1,166 @@
+"""The dense passes fused in Numba, for contiguous float32 weights on the CPU.
+
+One call covers all tensors, through a table of their addresses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+import torch
+
+from thinwire.compress.entries import Blocks, Entries, Update
+from thinwire.compress.native import floats_at, kernel
+from thinwire.compress.passes import GAIN, KEEP, LARGEST, LEAD, PULL, Passes, TorchPasses
+from thinwire.compress.residual import CHUNK, HostResidual, add_moments
+
+_State = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+def passes_for(weights: Sequence[torch.Tensor]) -> Passes:
+    """The fastest passes that can work on these tensors."""
+    plain = all(w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights)
+    return FusedPasses(weights) if plain else TorchPasses(weights)
+
+
+class FusedPasses:
+    """`Passes` in Numba."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self._weights = weights  # Keeps the addresses alive.
+        self.residual = HostResidual([w.numel() for w in weights])
+        self.alpha = np.full(len(weights), 0.5, np.float32)
+        e = self.residual.values
+        x, self._lead = np.zeros(len(e), np.float32), np.zeros(len(e), np.float32)
+        self.shared, self.errors, self.lead = map(torch.from_numpy, (x, e, self._lead))
+        addresses = np.array([w.data_ptr() for w in weights], np.int64)
+        self._state = (addresses, self.residual.starts, self.alpha, x, e)
+
+    def edited(self) -> np.ndarray:
+        return _edited(self._state)
+
+    def accumulate(self, coefficients: np.ndarray) -> np.ndarray:
+        return _accumulate(self._state, self._lead, coefficients, self.residual.moments)
+
+    def add(self, updates: Sequence[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
+        for update, scale in updates:
+            if isinstance(update, Entries):
+                arrays = update.tensor, update.start, update.index, update.value
+                _add_entries(self._state, *arrays, np.float32(scale), shared)
+            else:
+                arrays = blocks.tensor, blocks.lo, blocks.hi, update
+                _add_dense(self._state, *arrays, np.float32(scale), shared)
+
+    def drain(self, blocks: Blocks, out: np.ndarray) -> None:
+        _drain(self._state, blocks.tensor, blocks.lo, blocks.hi, out)
+
+
+@kernel
+def _part(
+    state: _State, t: int, lo: int, hi: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.float32]:
+    """w, x and e for elements `lo` to `hi` of tensor t, and its α."""
+    addresses, starts, alpha, x, e = state
+    w = numba.carray(floats_at(addresses[t] + 4 * lo), hi - lo)
+    return w, x[starts[t] + lo : starts[t] + hi], e[starts[t] + lo : starts[t] + hi], alpha[t]
+
+
+@kernel
+def _edited(state: _State) -> np.ndarray:
+    starts = state[1]
+    edited = np.zeros(len(starts) - 1, np.bool_)
+    for t in range(len(edited)):
+        w, x, e, alpha = _part(state, t, 0, starts[t + 1] - starts[t])
+        differs = False
+        for i in range(len(w)):
+            differs |= w[i] != x[i] + alpha * e[i]
+        edited[t] = differs
+    return edited
+
+
+@kernel
+def _accumulate(
+    state: _State, leads: np.ndarray, coefficients: np.ndarray, moments: np.ndarray
+) -> np.ndarray:
+    starts = state[1]
+    failed = np.zeros(len(moments), np.bool_)
+    for t in range(len(moments)):
+        row = coefficients[t]
+        gain, pull, keep, lead = row[GAIN], row[PULL], row[KEEP], row[LEAD]
+        size, bad = starts[t + 1] - starts[t], False
+        moments[t, 0] = moments[t, 1] = 0.0
+        for lo in range(0, size, CHUNK):
+            hi = min(lo + CHUNK, size)
+            w, x, e, alpha = _part(state, t, lo, hi)
+            ahead = leads[starts[t] + lo : starts[t] + hi]
+            for i in range(len(w)):
+                view = x[i] + alpha * e[i]
+                u = gain * (w[i] - view) + pull * view
+                finite = abs(u) < np.float32(LARGEST)
+                bad |= not finite
+                u = u if finite else np.float32(0)
+                new = keep * ahead[i] + lead * u
+                # An idle weight's lead would decay into subnormal numbers, which are slow.
+                new = new if abs(new) > np.float32(1e-32) else np.float32(0)
+                error = e[i] + (u + (new - ahead[i]))
+                ahead[i], e[i], w[i] = new, error, x[i] + alpha * error
+            add_moments(e, moments[t])
+        failed[t] = bad
+    return failed
+
+
+@kernel
+def _moved(
+    w: np.float32, x: np.float32, e: np.float32, alpha: np.float32, by: np.float32, shared: bool
+) -> tuple[np.float32, np.float32, np.float32]:
+    written = w - (x + alpha * e)  # By the user, through an alias. Nearly always zero.
+    x, e = (x + by, e) if shared else (x, e + by)
+    return (x + alpha * e) + written, x, e
+
+
+@kernel
+def _add_entries(
+    state: _State,
+    tensor: np.ndarray,
+    start: np.ndarray,
+    index: np.ndarray,
+    value: np.ndarray,
+    scale: np.float32,
+    shared: bool,
+) -> None:
+    starts = state[1]
+    for r in range(len(tensor)):
+        w, x, e, alpha = _part(state, tensor[r], 0, starts[tensor[r] + 1] - starts[tensor[r]])
+        for j in range(start[r], start[r + 1]):
+            i = np.uint32(index[j])
+            w[i], x[i], e[i] = _moved(w[i], x[i], e[i], alpha, scale * value[j], shared)
+
+
+@kernel
+def _add_dense(
+    state: _State,
+    tensor: np.ndarray,
+    lo: np.ndarray,
+    hi: np.ndarray,
+    values: np.ndarray,
+    scale: np.float32,
+    shared: bool,
+) -> None:
+    for b in range(len(tensor)):
+        w, x, e, alpha = _part(state, tensor[b], lo[b], hi[b])
+        for i in range(len(w)):
+            w[i], x[i], e[i] = _moved(w[i], x[i], e[i], alpha, scale * values[i], shared)
+        values = values[len(w) :]
+
+
+@kernel
+def _drain(
+    state: _State, tensor: np.ndarray, lo: np.ndarray, hi: np.ndarray, out: np.ndarray
+) -> None:
+    for b in range(len(tensor)):
+        w, x, e, _ = _part(state, tensor[b], lo[b], hi[b])
+        for i in range(len(w)):
+            out[i], e[i], w[i] = e[i], 0.0, x[i]
+        out = out[len(w) :]

@@ -1,0 +1,66 @@
+"""The few machine operations that Numba does not offer, as portable LLVM code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+TILE = 32
+
+kernel: Callable[[Callable[..., Any]], Any] = numba.njit(
+    cache=True, nogil=True, error_model="numpy"
+)
+"""Compiles without fast-math, so that every processor rounds alike."""
+
+
+@intrinsic
+def floats_at(context: Any, address: Any) -> Any:
+    """The integer `address` as a pointer to float32."""
+    pointer = types.CPointer(types.float32)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(types.int64), build
+
+
+@intrinsic
+def tile_mask(context: Any, values: Any, at: Any, floor: Any) -> Any:
+    """Bit j says whether |values[at + j]| >= floor, for TILE contiguous float32 values."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        words = ir.VectorType(word, TILE)
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        tile = builder.bitcast(builder.gep(data, [args[1]]), words.as_pointer())
+        # Magnitudes of floats sort as their bit patterns do.
+        magnitudes = builder.and_(builder.load(tile, align=4), words([0x7FFFFFFF] * TILE))
+        first = builder.insert_element(words(None), builder.bitcast(args[2], word), word(0))
+        floors = builder.shuffle_vector(first, first, words(None))
+        passed = builder.icmp_signed(">=", magnitudes, floors)
+        return builder.zext(builder.bitcast(passed, ir.IntType(TILE)), ir.IntType(64))
+
+    return types.int64(values, types.int64, types.float32), build
+
+
+@intrinsic
+def trailing_zeros(context: Any, value: Any) -> Any:
+    """The number of zero bits below the lowest one; 64 for zero."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), build
+
+
+@intrinsic
+def floor_log2(context: Any, value: Any) -> Any:
+    """The position of the highest set bit; -1 for zero."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sub(ir.IntType(64)(63), builder.ctlz(args[0], ir.IntType(1)(0)))
+
+    return types.int64(types.int64), build
