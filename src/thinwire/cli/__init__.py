@@ -5,6 +5,7 @@ import sys
 import typer
 
 from thinwire.cli.emulate import emulate
+from thinwire.cli.plan import plan
 from thinwire.errors import ThinwireError
 
 app = typer.Typer(
@@ -14,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(plan)
 app.command(context_settings={"allow_interspersed_args": False})(emulate)
 
 

@@ -21,6 +21,16 @@ class Tree:
     edges: tuple[Edge, ...]
     up: tuple[Edge, ...] = ()
 
+    @property
+    def depth(self) -> int:
+        """The most hops from `source` to a worker."""
+        return _depth(self.edges)
+
+    @property
+    def levels(self) -> int:
+        """The most times that a value is summed and encoded again on its way up."""
+        return _depth(self.up)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -35,3 +45,10 @@ class Plan:
     seconds: float
     lower_bound_seconds: float
     piece_bytes: int
+
+
+def _depth(edges: tuple[Edge, ...]) -> int:
+    hops: dict[str, int] = {}
+    for a, b in edges:
+        hops[b] = max(hops.get(b, 0), hops.get(a, 0) + 1)
+    return max(hops.values(), default=0)
