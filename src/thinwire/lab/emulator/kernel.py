@@ -20,7 +20,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from thinwire.errors import ThinwireError
-from thinwire.lab.emulator.layout import FRAME, SUBNET, Layout, address, hostname
+from thinwire.lab.emulator.layout import FRAME, SUBNET, Layout, Route, address, hostname
 
 TOOLS = {
     "unshare": "util-linux",
@@ -35,6 +35,8 @@ DELAY_LINE = "after-delay"  # The device where `delay` takes packets, and puts t
 _HARDWARE_ADDRESS = "02:00:00:00:00:01"
 _BURST_SECONDS = 0.001  # Enough to make up for a late timer, and too little to hide a message.
 _QUEUE_BYTES = 16 << 20
+_FIRST_WINDOW = 10  # Frames that a new connection sends at once.
+_LINUX_PATIENCE, _MOST_PATIENCE = 0.2, 8.0
 
 _NAME_AND_WAIT = "import socket, sys; socket.sethostname(sys.argv[1]); print(flush=True); input()"
 # Containers forbid this mount. There /sys/class/net goes on showing the real machine.
@@ -82,10 +84,34 @@ def build(layout: Layout) -> list[Host]:
     _batch([tool("ip")], _devices(layout, hosts))
     _batch([tool("tc")], [*_buckets(layout), *_filters(layout)])
     for number, host in enumerate(hosts):
-        settings = f"address {_HARDWARE_ADDRESS} arp off gso_max_segs {layout.bundles[number]}"
-        lines = [f"address add {address(number)}/24 dev eth0", f"link set eth0 {settings} up"]
-        _batch([tool("nsenter"), f"--net={host.network}", tool("ip")], [*lines, "link set lo up"])
+        _batch([tool("nsenter"), f"--net={host.network}", tool("ip")], _settings(layout, number))
     return hosts
+
+
+def _settings(layout: Layout, host: int) -> Iterator[str]:
+    yield "link set lo up"
+    yield f"address add {address(host)}/24 dev eth0"
+    yield f"link set eth0 address {_HARDWARE_ADDRESS} arp off gso_max_segs {layout.bundles[host]}"
+    yield "link set eth0 up"
+    for route in layout.routes:
+        if route.source == host:
+            # Every kernel has Reno and lets anyone use it, so machines agree. BBR, the default of
+            # some, leaves a third of a slow link idle when its connections come and go.
+            tcp = f"congctl reno rto_min {_patience(layout, route) * 1000:.0f}ms"
+            yield f"route add {address(route.target)} dev eth0 {tcp}"
+
+
+def _patience(layout: Layout, route: Route) -> float:
+    """The least that TCP should wait before it takes a packet for lost, in seconds.
+
+    When all hosts start to send at once, a slow link's round trip leaps from nothing to seconds.
+    Where nothing is ever lost, TCP should sit that out, and not send everything twice.
+    """
+    if route.loss or not route.gates:
+        return _LINUX_PATIENCE
+    rate = min(layout.rates[layout.gates[gate]] for gate in route.gates)
+    first_windows = 2 * (len(layout.bundles) - 1) * _FIRST_WINDOW * FRAME * 8 / rate
+    return min(max(first_windows, _LINUX_PATIENCE), _MOST_PATIENCE)
 
 
 def _publish_names(hosts: int) -> None:
