@@ -18,8 +18,9 @@ MAX_WORKERS = 64
 GRACE = 3.0  # Seconds for a process to report an error of its own, or to obey a signal.
 _POLL = 0.02
 
-# The pipe that this shell reads closes when its parent dies, even by SIGKILL.
-_GUARD = 'read _; kill -TERM "-$1" && sleep "$2" && kill -KILL "-$1"'
+# This shell reads a process group's number, and ends that group if the pipe closes: which it does
+# when the supervisor dies, even by SIGKILL.
+_GUARD = 'read group || exit; read _; kill -TERM "-$group" && sleep "$1" && kill -KILL "-$group"'
 
 
 @dataclass(frozen=True)
@@ -115,17 +116,9 @@ def supervise(jobs: Sequence[Job], grace: float = GRACE) -> int:
 @contextmanager
 def _started(job: Job, grace: float) -> Iterator[subprocess.Popen[bytes]]:
     """The job in a process group of its own, so that its children can be ended with it."""
-    try:
-        process = subprocess.Popen(
-            job.command, env=job.env, pass_fds=job.pass_fds, start_new_session=True
-        )
-    except OSError as error:
-        raise InputError(f"cannot run {job.command[0]!r}: {error.strerror}") from error
     with ExitStack() as stack:
-        stack.callback(process.wait)
-        stack.callback(_signal_group, process, signal.SIGKILL)
         guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "thinwire-guard", str(process.pid), str(grace)],
+            ["/bin/sh", "-c", _GUARD, "thinwire-guard", str(grace)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -133,6 +126,21 @@ def _started(job: Job, grace: float) -> Iterator[subprocess.Popen[bytes]]:
         )
         stack.enter_context(guard)
         stack.callback(guard.kill)
+        assert guard.stdin is not None
+        pipe = guard.stdin.fileno()
+        try:
+            process = subprocess.Popen(
+                job.command,
+                env=job.env,
+                pass_fds=job.pass_fds,
+                start_new_session=True,
+                # The child reports itself, since this process could be killed before it did.
+                preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),
+            )
+        except OSError as error:
+            raise InputError(f"cannot run {job.command[0]!r}: {error.strerror}") from error
+        stack.callback(process.wait)
+        stack.callback(_signal_group, process, signal.SIGKILL)
         yield process
 
 

@@ -56,7 +56,8 @@ class Layout:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
-        return cls(**fields | {"routes": [Route(**route) for route in fields["routes"]]})
+        routes = [Route(**route) for route in fields["routes"]]
+        return cls(fields["rates"], fields["gates"], routes, fields["bundles"])
 
 
 def address(host: int) -> str:

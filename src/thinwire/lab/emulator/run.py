@@ -63,7 +63,7 @@ def _run_hub(layout: Layout, jobs: list[Job]) -> int:
     # The file has no name, so the key in it cannot be read by others or be left behind.
     with tempfile.TemporaryFile("w+") as file:
         json.dump({"layout": asdict(layout), "jobs": [asdict(job) for job in jobs]}, file)
-        file.seek(0)
+        file.seek(0)  # This flushes, too.
         command = [*unshare, sys.executable, "-m", "thinwire.lab.emulator.hub", str(file.fileno())]
         hub = Job("the emulator", command, os.environ, pass_fds=[file.fileno()])
         code = supervise([hub], grace=2 * GRACE)  # The hub needs its own grace first.
