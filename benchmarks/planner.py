@@ -1,6 +1,6 @@
 """How near the planner gets to its bounds, and the processor time that it takes.
 
-    python benchmarks/planner.py [FOLDER] [--bytes 1GB] [--seeds 5]
+    python benchmarks/planner.py [FOLDER] [--bytes 100MB] [--seeds 5]
 
 Plans every topology file in FOLDER, then seeded random networks. `load` is the busiest link or
 limit over the lower bound, and `time` the predicted round over the same bound. For a family of
@@ -14,7 +14,7 @@ from collections import Counter
 from itertools import combinations, pairwise
 from pathlib import Path
 
-from thinwire.errors import InputError
+from thinwire.route.files import SUFFIXES
 from thinwire.route.planner import make_plan
 from thinwire.route.topology import Limit, Link, Node, Topology
 from thinwire.route.units import parse_size
@@ -73,19 +73,16 @@ def report(name, topologies, size, pattern):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, nargs="?", help="a folder of topology files")
-    parser.add_argument("--bytes", type=parse_size, default="1GB", help="each worker's message")
+    parser.add_argument("--bytes", type=parse_size, default="100MB", help="each worker's message")
     parser.add_argument("--seeds", type=int, default=5, help="networks in each random family")
     parser.add_argument("--default-rate", default="10 Mbit/s", help="for links with no capacity")
     args = parser.parse_args()
     seeds = range(args.seeds)
 
     print(f"{'network':26}{'pattern':10} hosts trees   load    time   CPU s")
-    for file in sorted(args.folder.glob("*")) if args.folder else ():
-        try:
-            topology = Topology.read(file, default_rate=args.default_rate, largest_part=True)
-        except InputError as error:
-            print(f"skipped {error}")
-            continue
+    files = sorted(args.folder.glob("*")) if args.folder else []
+    for file in (file for file in files if file.suffix.lower() in SUFFIXES):
+        topology = Topology.read(file, default_rate=args.default_rate, largest_part=True)
         report(file.name, [topology], args.bytes, "multicast")
     for n in (4, 8, 20, 50):
         for kind, degree in (("sparse", 3), ("full", n)):

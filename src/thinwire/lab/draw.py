@@ -24,6 +24,7 @@ _MOST_TREES, _MOST_NAMES, _MOST_RATES, _MOST_ARROWS = 6, 40, 16, 300
 _LONGEST_NAME = 28
 _MARKERS = {"worker": "o", "relay": "^", "server": "s", "switch": "D"}
 _INK, _FAINT, _DOWN, _UP = "#263238", "#d5dbdf", "#1565c0", "#e65100"
+_LOADS = ("#80cbc4", "#fbc02d", "#b71c1c")
 
 
 def draw_plan(topology: Topology, plan: Plan, path: Path) -> None:
@@ -48,7 +49,8 @@ def plan_figure(topology: Topology, plan: Plan) -> Figure:
     columns = min(len(shown), 3)
     rows = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(11, 6 + 3 * rows), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=[2, rows])
+    grid = figure.add_gridspec(2, 1, height_ratios=[2, rows])
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     canvas = _Canvas(topology)
     top.suptitle(
         f"{plan.pattern.capitalize()}: {format_duration(plan.seconds)} a round "
@@ -77,19 +79,19 @@ class _Canvas:
 
     def load(self, axes: Axes, plan: Plan) -> None:
         from matplotlib.cm import ScalarMappable
-        from matplotlib.colors import Normalize
+        from matplotlib.colors import LinearSegmentedColormap, Normalize
 
         busy = self._busy(plan)
         peak = max(busy.values(), default=1.0)
-        colours = ScalarMappable(Normalize(0, 100), "plasma_r")
+        colours = ScalarMappable(Normalize(0, 100), LinearSegmentedColormap.from_list("", _LOADS))
         self._network(axes, names=len(self.at) <= _MOST_NAMES, size=9)
         for edge in sorted(busy, key=busy.__getitem__)[-_MOST_ARROWS:]:
-            self._arrow(axes, edge, colours.to_rgba(100 * busy[edge] / peak), 2.0)
+            self._arrow(axes, edge, colours.cmap(busy[edge] / peak), 2.0)
         if len(self.pairs) <= _MOST_RATES:
             for a, b in self.pairs:
                 links = filter(None, map(self.topology.link.get, ((a, b), (b, a))))
                 rates = " / ".join(dict.fromkeys(format_rate(link.rate) for link in links))
-                x, y = 0.6 * self.at[a] + 0.4 * self.at[b]
+                x, y = 0.72 * self.at[a] + 0.28 * self.at[b]
                 _label(axes, (x, y), rates, 7, lift=0)
         label = "Busy time of each link or its limit, % of the busiest"
         axes.figure.colorbar(colours, ax=axes, shrink=0.7, label=label)
@@ -100,7 +102,8 @@ class _Canvas:
         for hops, colour in ((tree.edges, _DOWN), (tree.up, _UP)):
             for edge in list(dict.fromkeys(self._links(hops)))[:_MOST_ARROWS]:
                 self._arrow(axes, edge, colour, 1.3)
-        axes.scatter(*self.at[tree.source], s=170, c="none", edgecolors=_DOWN, lw=2, zorder=3)
+        x, y = self.at[tree.source]
+        axes.scatter(x, y, s=170, c="none", edgecolors=_DOWN, lw=2, zorder=3)
         whose = "of the weights, at" if pattern == "merge" else "of the message of"
         title = f"{tree.share:.0%} {whose} {_short(tree.source)}"
         axes.set_title(title, fontsize=9, parse_math=False, usetex=False)
@@ -140,7 +143,7 @@ class _Canvas:
     def _arrow(self, axes: Axes, edge: Edge, colour: Any, width: float) -> None:
         from matplotlib.patches import FancyArrowPatch
 
-        style = {
+        style: dict[str, Any] = {
             "arrowstyle": "-|>",
             "connectionstyle": "arc3,rad=0.07",
             "mutation_scale": 6 * width,

@@ -69,7 +69,8 @@ def _staged_trees(fabric: Fabric) -> list[Tree]:
 
 def _tree(fabric: Fabric, source: int, legs: Iterable[tuple[int, int]]) -> Tree:
     """Follow each leg from the last host on it that has the message."""
-    reached, edges = {source}, []
+    reached = {source}
+    edges: list[tuple[int, int]] = []
     for a, b in legs:
         path = fabric.route(a, b)
         start = max(i for i, host in enumerate(path) if host in reached)

@@ -8,7 +8,7 @@ from thinwire.route.plan import Plan, Tree
 
 _LEVEL_MARGIN = 1.1  # each level of lossy merging must pay for itself by this factor
 _MOST_ROOTS = 8
-_MOST_UNITS = 32
+_UNITS_A_ROOT = 4
 
 
 def plan_merge(fabric: Fabric, message_bytes: int, bound: float) -> Plan:
@@ -20,10 +20,11 @@ def plan_merge(fabric: Fabric, message_bytes: int, bound: float) -> Plan:
         plans.append(costed(fabric, _rotated(fabric, chunks), message_bytes, bound))
         if fabric.uniform:
             return plans[0]
-    # Each root is one more step in each pass, and a step's work grows with the square of the size.
-    roots = hubs(fabric)[: min(_MOST_ROOTS, MOST_HOSTS // fabric.size)]
+    # A step's work grows with the square of the size, so large networks get fewer steps.
+    effort = min(_MOST_ROOTS, MOST_HOSTS // fabric.size)
+    roots = hubs(fabric)[:effort]
     packing = Packing(fabric, [roots], message_bytes, bound, merge=True)
-    for trees in packing.refine(min(chunks, _MOST_UNITS), 1.02 * bound):
+    for trees in packing.refine(min(chunks, _UNITS_A_ROOT * effort), 1.02 * bound):
         plans.append(costed(fabric, trees, message_bytes, bound))
     return min(plans, key=_handicapped)
 

@@ -76,7 +76,7 @@ def staged_routes(topology: Topology, items: Iterable[Item]) -> StagedRoutes:
             if name not in fabric.index:
                 raise InputError(f"{name!r} is not a host of this topology")
         depth = {fabric.index[item.source]: 0}
-        edges = []
+        edges: list[tuple[int, int]] = []
         while missing := {fabric.index[name] for name in item.destinations} - depth.keys():
             path = _cheapest_path(stages, depth, missing, item.size)
             if not path:

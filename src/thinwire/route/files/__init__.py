@@ -11,7 +11,7 @@ from thinwire.route.topology import Topology
 from thinwire.route.units import format_size, parse_rate
 
 MOST_BYTES = 16_000_000
-_READERS = {
+SUFFIXES = {  # and the module that reads each, imported on use: two of them need pydantic
     ".toml": "toml",
     ".csv": "table",
     ".tsv": "table",
@@ -37,9 +37,9 @@ def read(
     file = Path(path)
     draft = Draft(parse_rate(default_rate) if isinstance(default_rate, str) else default_rate)
     try:
-        if file.suffix.lower() not in _READERS:
-            raise InputError(f"a topology file's name ends in one of {', '.join(_READERS)}")
-        import_module(f"{__name__}.{_READERS[file.suffix.lower()]}").parse(_text(file), draft)
+        if file.suffix.lower() not in SUFFIXES:
+            raise InputError(f"a topology file's name ends in one of {', '.join(SUFFIXES)}")
+        import_module(f"{__name__}.{SUFFIXES[file.suffix.lower()]}").parse(_text(file), draft)
         topology = draft.finish()
     except InputError as error:
         raise InputError(f"{file}: {error}") from None

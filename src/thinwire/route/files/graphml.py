@@ -13,7 +13,7 @@ class _Builder(TreeBuilder):
 
     depth = elements = 0
 
-    def start(self, tag: str, attrs: dict[str, str], /) -> Element:  # type: ignore[override]
+    def start(self, tag: str, attrs: dict[str, str], /) -> Element:
         self.depth += 1
         self.elements += 1
         if self.depth > _DEEPEST or self.elements > _MOST_ELEMENTS:

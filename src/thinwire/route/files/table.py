@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice
 
 from thinwire.errors import InputError
 from thinwire.route.files.draft import LATENCY_NAMES, RATE_NAMES, Draft, at, is_bare
@@ -18,10 +17,12 @@ _COLUMNS = {
 }
 _HEADING = re.compile(r"([a-z]+)[\s_(\[]*([^)\]]*)[)\]]?", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
-_TITLE_ROWS = 50
+_TITLE_CHARACTERS, _MOST_CELLS = 20_000, 3_000_000
 
 
 def parse(text: str, draft: Draft) -> None:
+    if sum(map(text.count, _SEPARATORS + "\r\n")) > _MOST_CELLS:
+        raise InputError(f"there are more cells than the limit of {_MOST_CELLS}")
     rows, columns, width = _after_header(text)
     spellings: dict[str, str] = {}
     for line, cells in rows:
@@ -49,10 +50,10 @@ def _after_header(
 ) -> tuple[Iterator[tuple[int, list[str]]], dict[str, tuple[int, str]], int]:
     """The rows below the header, its columns and its width. The header shows the separator."""
     for separator in _SEPARATORS:
-        rows = _rows(text, separator)
-        for line, cells in islice(rows, _TITLE_ROWS):
+        for line, cells in _rows(text[:_TITLE_CHARACTERS], separator):
             with at(f"line {line}"):
                 if columns := _header(cells):
+                    rows = (row for row in _rows(text, separator) if row[0] > line)
                     return rows, columns, max(i for i, cell in enumerate(cells) if cell) + 1
     raise InputError("there is no header row such as from,to,bandwidth,latency")
 
