@@ -199,3 +199,23 @@ def test_a_system_that_cannot_says_why(tmp_path, monkeypatch, name, message):
     with pytest.raises(ThinwireError, match=f"cannot emulate links.*{message}"):
         emulate(switched(2, 1e6, 1e6), ["true"])
     assert "not here" in unavailable.__wrapped__()
+
+
+def test_a_starved_delay_line_is_reported(run, capfd):
+    script = """
+        import signal
+        datagrams = socket.socket(type=socket.SOCK_DGRAM)
+        datagrams.bind(("", 7000))
+        transfer(pair(0, 1), 0, 1)
+        if rank == 0:
+            os.kill(os.getppid(), signal.SIGSTOP)  # The parent runs the line.
+            time.sleep(0.1)
+            for _ in range(20):
+                datagrams.sendto(b"x", ("host1", 7000))
+            time.sleep(0.2)
+            os.kill(os.getppid(), signal.SIGCONT)
+        else:
+            result = sum(len(datagrams.recv(1)) for _ in range(20))
+    """
+    assert run(switched(2, 1e8, 1e8, delay=0.001), script)[1] == 20
+    assert "later than asked" in capfd.readouterr().err

@@ -89,3 +89,12 @@ def test_options_describe_the_network(monkeypatch, tmp_path):
 def test_bad_options_are_named(words, cause):
     with pytest.raises(InputError, match=cause):
         invoke(*words)
+
+
+def test_frames_are_bundled_only_where_the_processor_needs_it():
+    def bundle(topology):
+        return max(lay_out(topology).bundles)
+
+    assert bundle(switched(8, 1e8, 1e8)) == bundle(switched(8, 1e7, 1e7, delay=0.01)) == 1
+    assert bundle(switched(8, 1e9, 1e9)) > bundle(switched(8, 1e8, 1e8, delay=0.01)) > 1
+    assert bundle(network({"ab": 1e9}, loss=0.01)) == 1

@@ -78,7 +78,7 @@ class AlexNet(nn.Module):
             nn.Linear(1024, classes),
         )
         # With no normalisation, PyTorch's default scale shrinks the signal at every layer, and
-        # training sits at chance for hundreds of steps. The last layer stays small.
+        # training starts with a long stretch at chance. The last layer stays small.
         for layer in [*self.features, *self.classifier][:-1]:
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")

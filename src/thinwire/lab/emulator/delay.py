@@ -42,6 +42,7 @@ class DelayLine:
         self._soonest = min(route.delay for route in self._routes.values())
         self._slot_size = 1 << (max(layout.bundles) * FRAME + 128).bit_length()
         self._slot = 0
+        self._sent, self._lateness = 0, 0.0
         block = max(self._slot_size, mmap.PAGESIZE)
         size = _SLOTS * self._slot_size
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
@@ -66,14 +67,21 @@ class DelayLine:
                     heapq.heappush(held, (arrived + route.delay, next(order), packet))
             now = time.time()
             while held and held[0][0] <= now:
+                due, _, packet = heapq.heappop(held)
+                self._sent += 1
+                self._lateness += now - due
                 with suppress(OSError):  # A full backlog drops a packet, as any device may.
-                    self._socket.send(heapq.heappop(held)[2])
+                    self._socket.send(packet)
             if held:
                 # The kernel stamps arrivals, so they can lie in the ring until one may be due.
                 pause = min(held[0][0] - time.time(), self._soonest, 4 * _TICK)
                 time.sleep(max(pause, _TICK))
             else:
                 arrivals.poll()
+
+    def lateness(self) -> float:
+        """The mean seconds that packets were held for too long, for want of a free core."""
+        return self._lateness / max(self._sent, 1)
 
     def _take(self) -> Iterator[tuple[float, bytes]]:
         """The packets in the ring, each with the time at which it came."""

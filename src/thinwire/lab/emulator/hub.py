@@ -18,6 +18,9 @@ from thinwire.lab.emulator import kernel
 from thinwire.lab.emulator.delay import DelayLine
 from thinwire.lab.emulator.layout import Layout
 from thinwire.lab.launch import Job, supervise
+from thinwire.route.units import format_duration
+
+_TOO_LATE = 0.005  # Seconds
 
 
 def main(descriptor: int) -> int:
@@ -25,7 +28,9 @@ def main(descriptor: int) -> int:
         request = json.load(file)
         file.seek(0)
         try:
-            hosts = _build(Layout.from_json(request["layout"]))
+            layout = Layout.from_json(request["layout"])
+            hosts = kernel.build(layout)
+            line = _start_line(layout) if any(route.impaired for route in layout.routes) else None
         except (ThinwireError, OSError) as error:
             json.dump({"error": str(error)}, file)
             file.truncate()
@@ -37,17 +42,21 @@ def main(descriptor: int) -> int:
         )
     finally:
         _end_strays(hosts)
+        if line and line.lateness() > _TOO_LATE:
+            print(
+                f"thinwire: this machine could not keep up, so packets came "
+                f"{format_duration(line.lateness())} later than asked, on average",
+                file=sys.stderr,
+            )
 
 
-def _build(layout: Layout) -> list[kernel.Host]:
-    hosts = kernel.build(layout)
-    if any(route.impaired for route in layout.routes):
-        try:
-            line = DelayLine(layout, kernel.DELAY_LINE)
-        except OSError as error:
-            raise ThinwireError(f"delay and loss need a packet socket: {error}") from error
-        threading.Thread(target=_serve, args=(line,), daemon=True).start()
-    return hosts
+def _start_line(layout: Layout) -> DelayLine:
+    try:
+        line = DelayLine(layout, kernel.DELAY_LINE)
+    except OSError as error:
+        raise ThinwireError(f"delay and loss need a packet socket: {error}") from error
+    threading.Thread(target=_serve, args=(line,), daemon=True).start()
+    return line
 
 
 def _serve(line: DelayLine) -> None:

@@ -20,7 +20,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from thinwire.errors import ThinwireError
-from thinwire.lab.emulator.layout import FRAME, SUBNET, Layout, Route, address, hostname
+from thinwire.lab.emulator.layout import FRAME, SUBNET, Layout, Route, address, burst, hostname
 
 TOOLS = {
     "unshare": "util-linux",
@@ -33,7 +33,6 @@ DELAY_LINE = "after-delay"  # The device where `delay` takes packets, and puts t
 
 # With one hardware address for all, hosts need no ARP, and nothing is lost when a link goes down.
 _HARDWARE_ADDRESS = "02:00:00:00:00:01"
-_BURST_SECONDS = 0.001  # Enough to make up for a late timer, and too little to hide a message.
 _QUEUE_BYTES = 16 << 20
 _FIRST_WINDOW = 10  # Frames that a new connection sends at once.
 _LINUX_PATIENCE, _MOST_PATIENCE = 0.2, 8.0
@@ -164,8 +163,7 @@ def _buckets(layout: Layout) -> Iterator[str]:
             devices[bucket] = f"gate{gate}"
     for bucket, device in devices.items():
         rate = layout.rates[bucket]
-        burst = FRAME + rate / 8 * _BURST_SECONDS
-        shape = f"rate {rate:.0f}bit burst {burst:.0f} limit {_QUEUE_BYTES}"
+        shape = f"rate {rate:.0f}bit burst {burst(rate)} limit {_QUEUE_BYTES}"
         yield f"qdisc add dev {device} root tbf {shape}"
 
 

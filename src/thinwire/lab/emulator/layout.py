@@ -22,6 +22,7 @@ SUBNET = "10.213.0.0/24"
 FRAME = 1514  # Bytes in a full Ethernet frame.
 _EXACT_UP_TO = 100e6  # bit/s
 _LARGEST_BUNDLE = 20
+_BURST_SECONDS = 0.001  # Enough to make up for a late timer, and too little to hide a message.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def address(host: int) -> str:
 
 def hostname(host: int) -> str:
     return f"host{host}"
+
+
+def burst(rate: float) -> int:
+    """The bytes that an idle link lets through at once."""
+    return FRAME + round(rate / 8 * _BURST_SECONDS)
 
 
 def switched(workers: int, uplink: float, downlink: float, delay: float = 0.0) -> Topology:
@@ -114,19 +120,27 @@ def lay_out(topology: Topology) -> Layout:
         rate = min((rates[key] for _, key in shaped), default=UNSHAPED)
         fastest[source] = max(fastest[source], rate)
 
-    lossy = {route.source for route in routes if route.loss}
     return Layout(
         rates=[rates[key] for key in buckets],
         gates=[bucket for _, bucket in gates],
         routes=routes,
-        # A bundle would be lost whole, where a real link loses single frames.
-        bundles=[1 if host in lossy else _bundle(rate) for host, rate in enumerate(fastest)],
+        bundles=_bundles(fastest, routes),
     )
 
 
-def _bundle(rate: float) -> int:
+def _bundles(fastest: list[float], routes: list[Route]) -> list[int]:
     """Single frames keep the counters exact, but on fast links the processor cannot keep up."""
-    return 1 if rate <= _EXACT_UP_TO else min(_LARGEST_BUNDLE, int(2 * rate / _EXACT_UP_TO))
+    delayed = {route.source for route in routes if route.impaired}
+    lossy = {route.source for route in routes if route.loss}
+    through_line = sum(fastest[host] for host in delayed)
+    bundles = []
+    for host, rate in enumerate(fastest):
+        load = through_line if host in delayed else rate
+        wanted = 1 if load <= _EXACT_UP_TO else int(2 * load / _EXACT_UP_TO)
+        # A bundle would be lost whole, where a real link loses single frames.
+        most = 1 if host in lossy else min(_LARGEST_BUNDLE, burst(rate) // FRAME)
+        bundles.append(min(wanted, most))
+    return bundles
 
 
 class _Detours:
