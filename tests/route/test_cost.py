@@ -3,11 +3,13 @@
 import heapq
 import math
 from collections import Counter
+from itertools import product
 
 import pytest
 
 from tests.route.networks import network, random_network
 from thinwire.route import baselines
+from thinwire.route.plan import merge_groups
 from thinwire.route.planner import make_plan
 from thinwire.route.topology import Limit, Link, Topology
 
@@ -18,25 +20,32 @@ def wire_seconds(plan, size, rate):
 
 def replay(topology, plan, size):
     """Move each piece over each link in turn, first come, first served."""
+    chunks = merge_groups(size, len(plan.trees)) if plan.pattern == "merge" else 1
     queue, free, arrived, end = [], Counter(), Counter(), 0.0
+    pieces = [math.ceil(tree.share * size / chunks / plan.piece_bytes) for tree in plan.trees]
+
+    def release(now, chunk, t, name, rising):
+        for piece in range(pieces[t]):
+            heapq.heappush(queue, (now, chunk, piece, t, name, rising, False))
+
     for t, tree in enumerate(plan.trees):
         leaves = {a for a, _ in tree.up} - {b for _, b in tree.up}
-        for piece in range(math.ceil(tree.share * size / plan.piece_bytes)):
-            queue += [(0.0, piece, t, name, bool(leaves)) for name in leaves or [tree.source]]
-    heapq.heapify(queue)
+        for chunk, name in product(range(chunks), leaves or [tree.source]):
+            release(0.0, chunk, t, name, bool(leaves))
     while queue:
-        now, piece, t, name, rising = heapq.heappop(queue)
+        now, chunk, piece, t, name, rising, to_sum = heapq.heappop(queue)
         tree, end = plan.trees[t], max(end, now)
-        if rising:
-            arrived[t, piece, name] += 1
-            if arrived[t, piece, name] < sum(b == name for _, b in tree.up):
-                continue
-            rising = name != tree.source
-        payload = min(plan.piece_bytes, tree.share * size - piece * plan.piece_bytes)
+        if to_sum:
+            arrived[t, chunk, name] += 1
+            if arrived[t, chunk, name] == pieces[t] * sum(b == name for _, b in tree.up):
+                release(now, chunk, t, name, name != tree.source)
+            continue
+        payload = min(plan.piece_bytes, tree.share * size / chunks - piece * plan.piece_bytes)
         for edge in (e for e in (tree.up if rising else tree.edges) if e[0] == name):
             link = topology.link[edge]
             free[edge] = max(free[edge], now) + 8 * 1.045 * (payload + 130) / link.rate
-            heapq.heappush(queue, (free[edge] + link.latency + 60e-6, piece, t, edge[1], rising))
+            arrival = free[edge] + link.latency + 60e-6
+            heapq.heappush(queue, (arrival, chunk, piece, t, edge[1], rising, rising))
     return end
 
 

@@ -2,8 +2,8 @@
 
 On each resource of its hop, a piece of p bytes takes 1.045 · (p + 130) / capacity, and 30 µs on
 the processor at either end. Each resource serves pieces in the order that they became ready. A
-piece arrives one latency after its last resource is done, and may then leave again; in a merge,
-once all the children's copies of it are in.
+piece arrives one latency after its last resource is done, and may then leave again. On the way up
+a merge, a chunk leaves only once all the children's copies of it are whole.
 """
 
 import heapq
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from thinwire.route.fabric import Fabric
-from thinwire.route.plan import Plan, Tree
+from thinwire.route.plan import Plan, Tree, merge_groups
 
 HEADER_BYTES = 130
 WIRE_FACTOR = 1.045  # TCP/IP and Ethernet headers
@@ -29,6 +29,7 @@ class _Stop:
     host: int
     share: float
     inputs: int = 0
+    sums: bool = False
     onward: list["_Stop"] = field(default_factory=list)
     slowness: float = 0.0  # seconds a byte, summed over the slowest path that leads here
     slowest: float = 0.0  # that path's slowest hop
@@ -38,15 +39,16 @@ def costed(fabric: Fabric, trees: Sequence[Tree], message_bytes: int, bound: flo
     """These trees as a plan, with a piece size and a time. `bound` is in seconds a byte."""
     stops = [stop for tree in trees for stop in _stops(fabric, tree)]
     piece = _piece_bytes(fabric, stops, message_bytes, fabric.busiest(trees))
-    seconds = _simulate(fabric, stops, message_bytes, piece)
-    pattern = "merge" if any(tree.up for tree in trees) else "multicast"
+    groups = merge_groups(message_bytes, len(trees)) if trees[0].up else 0
+    seconds = _simulate(fabric, stops, message_bytes, piece, groups)
+    pattern = "merge" if groups else "multicast"
     return Plan(pattern, tuple(trees), seconds, bound * message_bytes, piece)
 
 
 def _stops(fabric: Fabric, tree: Tree) -> list[_Stop]:
     root = _Stop(fabric.index[tree.source], tree.share)
     found = [root]
-    for edges in (tree.up, tree.edges):
+    for edges, rising in ((tree.up, True), (tree.edges, False)):
         stops = {tree.source: root}
         for edge in edges:
             for name in edge:
@@ -55,9 +57,9 @@ def _stops(fabric: Fabric, tree: Tree) -> list[_Stop]:
                     found.append(stops[name])
             a, b = stops[edge[0]], stops[edge[1]]
             a.onward.append(b)
-            b.inputs += 1
+            b.inputs, b.sums = b.inputs + 1, rising
             hop = fabric.slowness.item(a.host, b.host)
-            if a.slowness + hop > b.slowness:
+            if not rising and a.slowness + hop > b.slowness:
                 b.slowness, b.slowest = a.slowness + hop, max(a.slowest, hop)
     return found
 
@@ -78,11 +80,13 @@ def _piece_bytes(fabric: Fabric, stops: list[_Stop], message_bytes: int, busiest
     return int(min(max(piece, SMALLEST_PIECE), LARGEST_PIECE))
 
 
-def _simulate(fabric: Fabric, stops: list[_Stop], message_bytes: int, piece: int) -> float:
+def _simulate(
+    fabric: Fabric, stops: list[_Stop], message_bytes: int, piece: int, groups: int
+) -> float:
     """The time at which the last piece arrives.
 
     To bound the work, a long run of pieces moves as a batch, known by the times at which its
-    first and its last piece are ready.
+    first and its last piece are ready. In a merge, each of a tree's `groups` chunks is a batch.
     """
     most = min(max(_EVENTS // len(stops), 1), _MOST_BATCHES)
     per_byte = (WIRE_FACTOR / fabric.capacity).tolist()
@@ -92,8 +96,9 @@ def _simulate(fabric: Fabric, stops: list[_Stop], message_bytes: int, piece: int
     def batches(stop: _Stop) -> tuple[int, float, float]:
         """How many there are, and the pieces in each, and a piece's bytes with its header."""
         size = stop.share * message_bytes
-        pieces = max(math.ceil(size / piece), 1)
-        count = min(pieces, most)
+        chunks = groups or 1
+        pieces = chunks * max(math.ceil(size / chunks / piece), 1)
+        count = groups or min(pieces, most)
         return count, pieces / count, size / pieces + HEADER_BYTES
 
     queue = [
@@ -103,7 +108,7 @@ def _simulate(fabric: Fabric, stops: list[_Stop], message_bytes: int, piece: int
         for batch in range(batches(stop)[0])
     ]
     heapq.heapify(queue)
-    partial: dict[tuple[int, int], tuple[int, float, float]] = {}
+    partial: dict[tuple[int, int], tuple[int, float]] = {}
     end, order = 0.0, len(stops)
     while queue:
         ready, batch, _, complete, stop = heapq.heappop(queue)
@@ -123,11 +128,11 @@ def _simulate(fabric: Fabric, stops: list[_Stop], message_bytes: int, piece: int
             end = max(end, last)
             if not target.onward:
                 continue
-            if target.inputs > 1:
-                seen, other_first, other_last = partial.pop((id(target), batch), (0, 0.0, 0.0))
-                first, last = max(first, other_first), max(last, other_last)
+            if target.sums:
+                seen, others = partial.pop((id(target), batch), (0, 0.0))
+                first = last = max(last, others)
                 if seen + 1 < target.inputs:
-                    partial[id(target), batch] = (seen + 1, first, last)
+                    partial[id(target), batch] = (seen + 1, last)
                     continue
             order += 1
             heapq.heappush(queue, (first if pieces > 1 else last, batch, order, last, target))

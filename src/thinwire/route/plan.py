@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from thinwire.route.topology import Edge
 
 PATTERNS = ("multicast", "merge")
+_MOST_GROUPS, _MOST_CHUNKS, _GROUP_BYTES = 8, 64, 4096
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Plan:
     seconds: float
     lower_bound_seconds: float
     piece_bytes: int
+
+
+def merge_groups(message_bytes: int, trees: int) -> int:
+    """How many chunks follow one another through each tree of a merge.
+
+    A chunk is summed only once it is whole, so a large message must be cut to be pipelined.
+    """
+    return max(min(message_bytes // (trees * _GROUP_BYTES), _MOST_GROUPS, _MOST_CHUNKS // trees), 1)
 
 
 def _depth(edges: tuple[Edge, ...]) -> int:

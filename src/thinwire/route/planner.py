@@ -9,7 +9,7 @@ from thinwire.route.multicast import plan_multicast
 from thinwire.route.plan import PATTERNS, Plan, Tree
 from thinwire.route.topology import Topology
 
-MERGE_MARGIN = 1.5  # merging costs accuracy, so it must be this much faster than multicast
+MERGE_MARGIN = 1.6  # merging costs accuracy, so it must be this much faster than multicast
 LARGEST_MESSAGE = 10**15
 
 
