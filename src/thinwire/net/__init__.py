@@ -1,0 +1,1 @@
+"""Bytes between nodes: rendezvous, the transport, routing, liveness and link probes."""

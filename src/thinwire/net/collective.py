@@ -1,0 +1,54 @@
+"""Exchanges that all members make at the same point, for starting and ending a run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from thinwire.net.mesh import Mesh
+from thinwire.net.message import Key, Kind
+
+
+class Group:
+    """Nodes 0 to `size` - 1 of a mesh. Groups on one mesh differ in `channel`."""
+
+    def __init__(self, mesh: Mesh, size: int, channel: int) -> None:
+        self.mesh, self.node, self.size = mesh, mesh.node, size
+        self._channel, self._count = channel, 0
+        self._others = [node for node in range(size) if node != self.node]
+
+    def _key(self, origin: int) -> Key:
+        return Key(Kind.CONTROL, origin, self._count, self._channel)
+
+    def gather_bytes(self, payload: bytes | memoryview) -> list[bytes | memoryview]:
+        """Every member's payload, in order."""
+        self._count += 1
+        for node in self._others:
+            self.mesh.send(node, self._key(self.node), payload)
+        messages = self.mesh.mailbox.take([self._key(node) for node in self._others])
+        payloads = [message.payload for message in messages]
+        payloads.insert(self.node, payload)
+        return payloads
+
+    def gather(self, value: Any = None) -> list[Any]:
+        """Every member's value, through JSON. No member returns before all have called."""
+        return [json.loads(bytes(data)) for data in self.gather_bytes(json.dumps(value).encode())]
+
+    def pass_along(self, chain: Sequence[int], data: memoryview) -> None:
+        """Copy the first node's `data` into that of the others, each of which feeds the next.
+
+        It goes in slices, so that a long chain takes about as long as one hop.
+        """
+        step = max(len(data) // 64, 16384)
+        place = chain.index(self.node) if self.node in chain else None
+        for start in range(0, len(data), step):
+            self._count += 1
+            if place is None:
+                continue
+            if place > 0:
+                (message,) = self.mesh.mailbox.take([self._key(chain[place - 1])])
+                data[start : start + step] = message.payload
+            if place + 1 < len(chain):
+                part = bytes(data[start : start + step])
+                self.mesh.send(chain[place + 1], self._key(self.node), part)
