@@ -172,7 +172,7 @@ def test_devices_and_a_server():
 
 
 def test_auto_keeps_multicast_while_it_is_close():
-    patterns = [make_plan(uniform(n), 100_000).pattern for n in (2, 3, 4, 16)]
+    patterns = [make_plan(uniform(n), 100_000).pattern for n in (2, 4, 8, 16)]
     assert patterns == ["multicast", "multicast", "merge", "merge"]
 
 

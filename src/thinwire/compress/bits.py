@@ -10,22 +10,22 @@ the bytes that it touches past that, whatever the stream holds.
 
 import numpy as np
 
-from thinwire.compress.native import floor_log2, kernel, trailing_zeros
+from thinwire.compress.native import floor_log2, helper, trailing_zeros
 
 PADDING = 8
 INVALID = 1 << 62  # What a damaged code reads as: it fails every range check.
 
 
-@kernel
-def _window(stream: np.ndarray, byte: int) -> int:
+@helper
+def _window(stream: np.ndarray, byte: int) -> np.int64:
     at = np.uint64(byte)
-    word = 0
+    word = np.int64(0)
     for j in range(8):
         word |= np.int64(stream[at + np.uint64(j)]) << (8 * j)
     return word
 
 
-@kernel
+@helper
 def put(stream: np.ndarray, at: int, value: int, width: int) -> int:
     """Write `value` in `width` <= 55 bits at bit `at` of a zeroed stream; return the next bit."""
     byte = np.uint64(at >> 3)
@@ -35,21 +35,21 @@ def put(stream: np.ndarray, at: int, value: int, width: int) -> int:
     return at + width
 
 
-@kernel
+@helper
 def get(stream: np.ndarray, at: int, width: int) -> int:
     """The `width` <= 55 bits at bit `at`; zeros past the end."""
     byte = min(at >> 3, len(stream) - PADDING)
-    return (_window(stream, byte) >> (at & 7)) & ((1 << width) - 1)
+    return (int(_window(stream, byte)) >> (at & 7)) & ((1 << width) - 1)
 
 
-@kernel
+@helper
 def code_length(value: int, k: int, escape: int) -> int:
     """The bits in code(value, k, escape)."""
     q = value >> k
     return k + 1 + (q if q <= escape else escape + 2 * floor_log2(q - escape + 1))
 
 
-@kernel
+@helper
 def put_code(stream: np.ndarray, at: int, value: int, k: int, escape: int) -> int:
     """Write code(value, k, escape) for value < 2**32; return the next bit."""
     q, low = value >> k, value & ((1 << k) - 1)
@@ -61,7 +61,7 @@ def put_code(stream: np.ndarray, at: int, value: int, k: int, escape: int) -> in
     return put(stream, at, low, k)
 
 
-@kernel
+@helper
 def get_code(stream: np.ndarray, at: int, k: int, escape: int) -> tuple[int, int]:
     """Read code(value, k, escape) for k <= 31; return the value, or INVALID, and the next bit."""
     word = get(stream, at, 55)
@@ -76,13 +76,13 @@ def get_code(stream: np.ndarray, at: int, k: int, escape: int) -> tuple[int, int
     return q << k | get(stream, at + width, k), at + width + k
 
 
-@kernel
+@helper
 def fold(value: int) -> int:
     """0, -1, 1, -2, ... as 0, 1, 2, 3, ..."""
     return 2 * value if value >= 0 else -2 * value - 1
 
 
-@kernel
+@helper
 def unfold(value: int) -> int:
     """The inverse of `fold`."""
     return (value >> 1) ^ -(value & 1)

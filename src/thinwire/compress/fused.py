@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from thinwire.compress.entries import Blocks, Entries, Update
-from thinwire.compress.native import floats_at, kernel
+from thinwire.compress.native import floats_at, helper, kernel
 from thinwire.compress.passes import GAIN, KEEP, LARGEST, LEAD, PULL, Passes, TorchPasses
 from thinwire.compress.residual import CHUNK, HostResidual, add_moments
 
@@ -57,7 +57,7 @@ class FusedPasses:
         _drain(self._state, blocks.tensor, blocks.lo, blocks.hi, out)
 
 
-@kernel
+@helper
 def _part(
     state: _State, t: int, lo: int, hi: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.float32]:
@@ -111,7 +111,7 @@ def _accumulate(
     return failed
 
 
-@kernel
+@helper
 def _moved(
     w: np.float32, x: np.float32, e: np.float32, alpha: np.float32, by: np.float32, shared: bool
 ) -> tuple[np.float32, np.float32, np.float32]:

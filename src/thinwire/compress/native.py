@@ -6,7 +6,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import register_jitable
 
 TILE = 32
 
@@ -14,6 +14,11 @@ kernel: Callable[[Callable[..., Any]], Any] = numba.njit(
     cache=True, nogil=True, error_model="numpy"
 )
 """Compiles without fast-math, so that every processor rounds alike."""
+
+helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy")
+"""For what only kernels call. It compiles once, not once for each constant argument."""
+
+intrinsic: Callable[[Callable[..., Any]], Any] = numba.extending.intrinsic
 
 
 @intrinsic

@@ -13,7 +13,7 @@ import numpy as np
 
 from thinwire.compress.bits import code_length, fold
 from thinwire.compress.entries import Blocks, Entries
-from thinwire.compress.native import floor_log2, kernel
+from thinwire.compress.native import floor_log2, helper, kernel
 
 ESCAPE = 6  # For gaps and levels: see `bits`.
 MAX_LEVEL = 2**30
@@ -48,26 +48,26 @@ def quantise(entries: Entries, thresholds: np.ndarray, blocks: Blocks) -> Quanti
     return Quantised(decoded, levels, runs, reference, bits + HEADER_BITS)
 
 
-@kernel
+@helper
 def to_scale(magnitude: float) -> int:
     """The code of the scale nearest to a positive magnitude."""
     fraction, exponent = math.frexp(max(magnitude, 1e-38))
     return min(max((exponent + 125) * 16 + int(fraction * 32 + 0.5), MIN_SCALE), MAX_SCALE)
 
 
-@kernel
+@helper
 def from_scale(scale: int) -> float:
     """The magnitude that a scale's code stands for."""
     return math.ldexp(16.0 + (scale & 15), (scale >> 4) - 131)
 
 
-@kernel
+@helper
 def usual_gap_k(size: int, count: int) -> int:
     """Rice's parameter for `count` positions spread at random over `size`."""
     return max(floor_log2(size * 15 // (count * 16)), 0)
 
 
-@kernel
+@helper
 def _choose_gap_k(index: np.ndarray, lo: int, size: int) -> tuple[int, int]:
     """The usual parameter, or a smaller one where the positions cluster; and its bits."""
     usual = usual_gap_k(size, len(index))
@@ -86,7 +86,7 @@ def _choose_gap_k(index: np.ndarray, lo: int, size: int) -> tuple[int, int]:
     return (k, bits) if bits < usual_bits else (usual, usual_bits)
 
 
-@kernel
+@helper
 def _choose_levels(
     value: np.ndarray, threshold: float, entry_bits: float, levels: np.ndarray
 ) -> tuple[int, int, int, int]:

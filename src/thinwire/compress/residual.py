@@ -111,7 +111,7 @@ def _gather(
     count = 0
     for t in range(len(floors)):
         tensor, floor = values[starts[t] : starts[t + 1]], floors[t]
-        for at in range(0, len(tensor), TILE):
+        for at in range(0, len(tensor) if floor < np.inf else 0, TILE):
             left = len(tensor) - at
             mask = tile_mask(tensor, at, floor) if left >= TILE else (1 << left) - 1
             while mask:

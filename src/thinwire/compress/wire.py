@@ -8,7 +8,7 @@ import numpy as np
 
 from thinwire.compress.bits import PADDING, fold, get, get_code, put, put_code, unfold
 from thinwire.compress.entries import Blocks, Entries, Update
-from thinwire.compress.native import kernel
+from thinwire.compress.native import helper, kernel
 from thinwire.compress.quantise import (
     BASE,
     BLOCK,
@@ -67,7 +67,7 @@ def decode(message: Bytes, blocks: Blocks) -> Update:
     if data[0] >> 4 != VERSION:
         raise FrameError(f"the message has format {data[0] >> 4}; this release reads {VERSION}")
     if data[0] == _DENSE and len(data) == _DENSE_HEADER + 4 * blocks.size:
-        values = np.require(data[_DENSE_HEADER:].view("<f4"), np.float32, "AW")
+        values = np.require(data[_DENSE_HEADER:].view("<f4"), np.float32, ("A", "W"))
         if np.isfinite(values).all():
             return values
     elif data[0] == _SPARSE:
@@ -123,7 +123,7 @@ def _encode(
     return at
 
 
-@kernel
+@helper
 def _decode_entries(
     stream: np.ndarray,
     at: int,

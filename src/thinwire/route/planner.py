@@ -9,7 +9,9 @@ from thinwire.route.multicast import plan_multicast
 from thinwire.route.plan import PATTERNS, Plan, Tree
 from thinwire.route.topology import Topology
 
-MERGE_MARGIN = 1.6  # merging costs accuracy, so it must be this much faster than multicast
+# For the same accuracy a merge needs twice the bytes (docs/results.md), and should then still win
+# clearly.
+MERGE_MARGIN = 3.0
 LARGEST_MESSAGE = 10**15
 
 

@@ -1,0 +1,85 @@
+"""Runs the real exchange with each rank as a thread of this process, over queues in memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from thinwire.net.seat import Seat
+from thinwire.net.transport import Endpoint, MemoryNetwork, Transport
+from thinwire.sync.base import Sync
+from thinwire.sync.options import Options
+from thinwire.sync.relay import serve
+from thinwire.sync.updates import UpdateSync
+
+T = TypeVar("T")
+Listen = Callable[[Endpoint], Transport]
+
+
+@dataclass
+class Rank:
+    """One thread's stand-in for what torchrun gives a process."""
+
+    rank: int
+    world_size: int
+    _seat: Callable[[int, int], Seat]
+    barrier: threading.Barrier
+    syncs: list[Sync] = field(default_factory=list)
+
+    def attach(
+        self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **options: Any
+    ) -> Sync:
+        """As `thinwire.attach`."""
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        seat = self._seat(self.rank, len(self.syncs))
+        self.syncs.append(UpdateSync(model, optimizers, Options.of(options), seat))
+        return self.syncs[-1]
+
+
+def simulate(
+    workers: int,
+    script: Callable[[Rank], T],
+    listen: Listen | None = None,
+    relays: Sequence[str] = (),
+    keep_errors: bool = False,
+) -> list[T | BaseException]:
+    """Each rank's result. An error is raised, unless `keep_errors` makes it the result.
+
+    `listen` replaces the network in memory, and `relays` name the topology's other hosts.
+    """
+    store, barrier = dist.HashStore(), threading.Barrier(workers, timeout=60)
+    networks: dict[int, MemoryNetwork] = {}
+
+    def seat(rank: int | None, meeting: int, name: str = "") -> Seat:
+        network = networks.setdefault(meeting, MemoryNetwork())
+        board = dist.PrefixStore(str(meeting), store)
+        return Seat(board, rank, workers, name, listen=listen or network.listen)
+
+    def run(number: int) -> T:
+        rank = Rank(number, workers, seat, barrier)
+        try:
+            result = script(rank)
+        except BaseException as error:
+            for sync in rank.syncs:
+                sync.__exit__(type(error), error, None)
+            raise
+        for sync in rank.syncs:
+            sync.finish()
+        return result
+
+    with ThreadPoolExecutor(workers + len(relays)) as pool:
+        served = [pool.submit(serve, seat=seat(None, 0, name)) for name in relays]
+        futures = [pool.submit(run, number) for number in range(workers)]
+    if keep_errors:
+        return [future.exception() or future.result() for future in futures]
+    results: list[T | BaseException] = [future.result() for future in futures]
+    for future in served:
+        future.result()
+    return results

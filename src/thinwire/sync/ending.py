@@ -1,0 +1,74 @@
+"""The last rounds of a run, after which all ranks hold the same trained weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+
+from thinwire.net.collective import Group
+from thinwire.sync.align import average
+from thinwire.sync.notes import Notes, said
+from thinwire.sync.rounds import Rounds
+
+_FLUSH_RATIO = 32 / 5  # Five bits a weight deliver 99.8% of a normal residual's energy.
+_FLUSH_BYTES = 32_768  # A small model gets at least this much, or is delivered whole.
+
+
+def conclude(
+    rounds: Rounds, group: Group, pinned: dict[int, torch.Tensor], loaded: Collection[int]
+) -> tuple[int, bool]:
+    """Wait for all ranks, deliver the residuals, and write the result into the model.
+
+    `pinned` has the values of the tensors that the user keeps writing to, and of those that
+    were just `loaded`. A mean of the former keeps a clamp or a mask that every rank applied,
+    so it is taken exactly. The latter stand as they are.
+
+    Returns the rank that the others should match, and whether it has loaded weights.
+    """
+    replica, entered = rounds.replica, rounds.count
+    rounds.checking = False  # A rank that has loaded weights is out of step until the end.
+    heed = rounds.on_landed
+    finished: set[int] = set()
+
+    def on_landed(notes: Notes) -> None:
+        finished.update(said(notes, "done"))
+        heed(notes)
+
+    rounds.on_landed = on_landed
+    rounds.land()
+    while len(finished) < group.size:
+        rounds.send(None, {} if group.node in finished else {"done": True})
+        rounds.land()
+
+    cards = group.gather([entered, sorted(pinned), sorted(loaded)])
+    last = [card[0] == max(card[0] for card in cards) for card in cards]
+    loaders = [rank for rank, card in enumerate(cards) if card[2]]
+    source = loaders[0] if loaders else last.index(True)
+    given = set(cards[source][2])
+    exact = sorted({t for card in cards for t in card[1]} - given)
+
+    replica.passes.errors.sub_(replica.passes.lead)
+    replica.passes.lead.zero_()
+    means = [pinned[t] if t in pinned else replica.x[t] + replica.e[t] for t in exact]
+    means = [mean.to(replica.weights[t].dtype) for t, mean in zip(exact, means, strict=True)]
+    for t in [*exact, *given]:
+        replica.e[t].zero_()
+    everything = range(len(replica.names))
+    replica.show(everything)
+    if not rounds.agenda.lossless or any(group.gather(bool(replica.passes.errors.any()))):
+        replica.accumulate(replica.holding())
+        rounds.flush(min(_FLUSH_RATIO, 4 * replica.size / _FLUSH_BYTES))
+        rounds.land()
+
+    # A rank that stopped early has not seen the later weights, let alone clamped them.
+    shares = np.array(rounds.exchange.shares[: group.size]) * last
+    average(group, means, [shares] * len(means))
+    final = dict(zip(exact, means, strict=True))
+    if group.node == source:
+        final |= {t: pinned[t] for t in given}
+    for t in everything:
+        replica.weights[t].copy_(final.get(t, replica.x[t]))
+    replica.reset(everything)
+    return source, bool(loaders)

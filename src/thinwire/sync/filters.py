@@ -1,0 +1,111 @@
+"""What is done to an optimizer's change before it joins the residual.
+
+The lead filter. A residual delays an update, as momentum μ does by μ/(1-μ) steps, and the two
+together cost accuracy. So the update runs ahead by l, where l' = μ'·l + (μ-μ')/(1-μ)·u, as if
+the momentum were μ' < μ. The total movement is the same.
+
+The gain. An optimizer that divides by the gradient's size divides by that of a local batch,
+which is noisier than the mean of all ranks' batches, and so takes steps that are too short. With
+shares s and a correlation ρ between the ranks' gradients, the mean's square is q + (1-q)·ρ of
+a local one's, where q = Σs². Steps are lengthened by the root of that.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import optim
+
+from thinwire.compress.entries import starts_of
+
+_HALF_LAG_RATIO = 15.0  # The ratio past 1 at which the filter takes back half of the lag.
+_LATE_LEAD = 2.0  # Steps by which an update that is applied late looks ahead.
+_MOST_GAIN = 4.0
+_SKETCH = 256  # Gradient entries whose signs the ranks compare.
+
+_ADAMS = optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax
+_NORMALISING = optim.Adam, optim.AdamW, optim.NAdam, optim.RMSprop, optim.Adagrad
+
+
+def lead_filter(
+    optimizer: optim.Optimizer, group: dict[str, Any], ratio: float, late: bool
+) -> tuple[float, float]:
+    """`keep` and `lead` for one parameter group; both 0 for an unknown optimizer or ratio 1."""
+    momentum = 0.0
+    if isinstance(optimizer, _ADAMS):
+        momentum = float(group["betas"][0])
+    elif isinstance(optimizer, optim.SGD | optim.RMSprop):
+        momentum = float(group["momentum"])
+    lag = momentum / (1 - momentum) if 0 < momentum < 1 else 0.0
+    if group.get("nesterov") or isinstance(optimizer, optim.NAdam):
+        lag *= momentum
+    kept = lag / (1 + (ratio - 1) / _HALF_LAG_RATIO)
+    ahead = lag - kept + _LATE_LEAD * late
+    keep = kept / (1 + kept) if ahead else 0.0
+    return keep, ahead * (1 - keep)
+
+
+def normalises(optimizer: optim.Optimizer) -> bool:
+    """Whether the optimizer's steps need the gain."""
+    return isinstance(optimizer, _NORMALISING)
+
+
+def decay_rate(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
+    """The share of a weight that a step removes apart from the gradient. It needs no gain."""
+    decoupled = isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay")
+    return float(group["lr"]) * group["weight_decay"] if decoupled else 0.0
+
+
+@dataclass
+class Gain:
+    """Estimates ρ from the signs of a few gradient entries, which ranks send in their notes."""
+
+    correlation: float = 1.0
+    samples: int = 0
+
+    def value(self, shares: Sequence[float]) -> float:
+        q = sum(share * share for share in shares)
+        return min((1 - (1 - q) * (1 - max(self.correlation, 0.0))) ** -0.5, _MOST_GAIN)
+
+    @staticmethod
+    def is_due(step: int, message_bytes: float) -> bool:
+        """Often at first, and then so that the signs add under 1% to the traffic."""
+        return step & (step - 1) == 0 or step % max(int(12_000 / message_bytes), 8) == 0
+
+    @staticmethod
+    def sketch(parameters: Sequence[torch.Tensor], seed: int) -> str:
+        """The signs of the gradient, two bits each, at places that depend on `seed` alone."""
+        starts = starts_of([parameter.numel() for parameter in parameters])
+        places = np.sort(np.random.default_rng(seed).integers(max(starts[-1], 1), size=_SKETCH))
+        edges = np.searchsorted(places, starts)
+        parts = [torch.zeros(0, device=parameters[0].device)]
+        for t in np.flatnonzero(np.diff(edges)).tolist():
+            index = torch.from_numpy(places[edges[t] : edges[t + 1]] - starts[t])
+            grad = parameters[t].grad
+            if grad is None or grad.is_sparse:
+                values = 0 * index
+            else:
+                values = grad.take(index.to(grad.device)).real
+            parts.append(values.to(parts[0]))
+        signs = torch.cat(parts).cpu().numpy()
+        return base64.b64encode(np.packbits([signs > 0, signs < 0]).tobytes()).decode()
+
+    def observe(self, sketches: Sequence[str]) -> None:
+        """Take in several ranks' sketches of the same step."""
+        if len(sketches) < 2 or len(set(map(len, sketches))) > 1:
+            return
+        rows = [np.unpackbits(np.frombuffer(base64.b64decode(s), np.uint8)) for s in sketches]
+        positive, negative = np.split(np.array(rows, np.int64), 2, axis=1)
+        signs = positive - negative
+        if own := int((signs**2).sum()):
+            agreement = (int((signs.sum(axis=0) ** 2).sum()) - own) / (len(signs) - 1) / own
+            self.samples += 1
+            # Normal variables with correlation ρ have signs with correlation 2·asin(ρ)/π.
+            error = math.sin(agreement * math.pi / 2) - self.correlation
+            self.correlation += error / min(self.samples, 16)

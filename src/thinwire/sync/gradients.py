@@ -1,0 +1,205 @@
+"""The `Sync` behind `register`: a round for each backward pass, on the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire.compress.compressor import Compressor
+from thinwire.compress.passes import LARGEST
+from thinwire.errors import InputError, ThinwireError
+from thinwire.net.seat import Seat
+from thinwire.sync import state as saved
+from thinwire.sync.align import checksum
+from thinwire.sync.hooks import keep_buffers_local
+from thinwire.sync.joined import Joined
+from thinwire.sync.lanes import MOST_LANES, Lane, Part, backward_groups, lanes_of, rebalance
+from thinwire.sync.notes import Note, Notes, said
+from thinwire.sync.options import Options
+from thinwire.sync.replica import Replica
+from thinwire.sync.rounds import CHECK_EVERY
+
+CEILINGS = {"multicast": 16.0, "merge": 10.0}
+"""The highest automatic ratios. docs/results.md has the accuracy at each."""
+
+
+class GradientSync(Joined):
+    """Gradients go into e. With α = 0, the replica's tensors are x: the mean that comes back."""
+
+    _holds = "gradients"
+
+    def __init__(
+        self, model: nn.Module, ddp: DistributedDataParallel, options: Options, seat: Seat
+    ) -> None:
+        trained = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and name not in ddp.parameters_to_ignore
+        }
+        if complex_ones := [name for name, p in trained.items() if p.is_complex()]:
+            raise InputError(f"{complex_ones[0]} is complex: use attach(), which can carry it")
+        super().__init__(model, trained, options, seat, CEILINGS)
+        keep_buffers_local(ddp, self._undo)
+        self._number = {id(parameter): t for t, parameter in enumerate(trained.values())}
+        self._rounds.checked = lambda: list(trained.values())
+        self._rounds.on_landed = self._on_landed
+        size = 4 * self._replica.size / self._agenda.round_ratio
+        self._agenda.reorder(backward_groups(self._replica.sizes, size if options.schedule else 0))
+        self._lane_compressors = [
+            Compressor(options.chosen_rule, self.rank) for _ in range(MOST_LANES)
+        ]
+        self._budgets = np.zeros(0)
+        self._buckets: list[tuple[dist.GradBucket, Future[torch.Tensor]]] = []
+        self._lanes: list[Lane] = []
+        self._next_lane = self._steps_here = 0
+        self._largest: dict[int, torch.Tensor] = {}  # For each gradient that has come.
+        self._overflowed = False
+
+    @property
+    def finished(self) -> bool:
+        return self._over
+
+    def _make_replica(self) -> Replica:
+        zeros = {
+            name: torch.zeros(p.shape, dtype=torch.float32, device=p.device)
+            for name, p in self._trained.items()
+        }
+        return Replica(zeros, alpha=0.0)
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        """Take a bucket's gradients, and send each lane that they complete."""
+        buffer = bucket.buffer()
+        future: Future[torch.Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
+        with self._rounds.failing_together(), torch.no_grad():
+            since = self._ledger.now()
+            if bucket.index() == 0:
+                self._begin()
+            self._buckets.append((bucket, future))
+            for t, gradient in self._gradients(bucket):
+                gradient = gradient.to_dense().to(self._replica.e[t])
+                self._replica.e[t].add_(gradient)
+                self._largest[t] = gradient.abs().max() if gradient.numel() else gradient.sum()
+            while self._next_lane < len(self._lanes) and (
+                bucket.is_last() or self._lanes[self._next_lane].tensors <= self._largest.keys()
+            ):
+                self._send_lane()
+            self._ledger.spent("encode", since)
+            if bucket.is_last():
+                self._deliver()
+        return future
+
+    def _gradients(self, bucket: dist.GradBucket) -> Iterator[tuple[int, torch.Tensor]]:
+        """Views in logical order. A bucket keeps each gradient in its parameter's own layout."""
+        buffer = bucket.buffer()
+        at = 0 if buffer.is_sparse else int(buffer.storage_offset())
+        for parameter in bucket.parameters():
+            t = self._number[id(parameter)]
+            if buffer.is_sparse:
+                yield t, buffer
+            else:
+                strides = torch.empty_like(parameter, device="meta").stride()
+                yield t, buffer.as_strided(parameter.shape, strides, at)
+                at += parameter.numel()
+
+    def _begin(self) -> None:
+        if self._rounds.flight is not None:
+            raise ThinwireError(f"a backward pass broke off on rank {self.rank}, in mid-round")
+        self._ledger.step_ended()
+        self._pacer.step_ended(self._steps_here, self._ledger.clock())
+        self._lanes = lanes_of(self._rounds.begin().program, self._agenda.lossless)
+        if not self._agenda.lossless:
+            self._lanes = [*self._lanes[: MOST_LANES - 1], *_joined(self._lanes[MOST_LANES - 1 :])]
+            if len(self._budgets) != len(self._lanes):
+                sizes = [self._replica.sizes[list(lane.tensors)].sum() + 1 for lane in self._lanes]
+                self._budgets = np.array(sizes) / sum(sizes)
+        self._buckets, self._largest, self._next_lane, self._overflowed = [], {}, 0, False
+
+    def _send_lane(self) -> None:
+        rounds, replica, number = self._rounds, self._replica, self._next_lane
+        lane, self._next_lane = self._lanes[number], number + 1
+        tensors = sorted(lane.tensors & self._largest.keys())
+        largest = torch.stack([self._largest[t] for t in tensors]).tolist() if tensors else []
+        self._overflowed |= not all(value < LARGEST for value in largest)
+        note: Note = {"overflow": True} if self._overflowed else {}
+        if number == 0:
+            if self.rank == 0:
+                note |= self._pacer.propose(rounds.counts, ())
+            if rounds.count % CHECK_EVERY == 0:
+                note["checksum"] = checksum(rounds.checked())
+        quantised = None
+        if not self._agenda.lossless and not self._overflowed:
+            # DDP drops the result for a weight that no rank used, so its residual must wait.
+            used = [t for t, value in zip(tensors, largest, strict=True) if value]
+            budget = 4 * replica.size / self._agenda.round_ratio * self._budgets[number]
+            compressor, part = (
+                self._lane_compressors[number],
+                Part(replica.passes.residual, replica.e, used),
+            )
+            quantised = compressor.compress(part, self._agenda.program.blocks, budget)
+            thresholds = np.resize(rounds.compressor.thresholds, len(replica.sizes))
+            thresholds[used] = compressor.thresholds[used]
+            rounds.compressor.thresholds = thresholds
+        rounds.emit(lane.end, quantised, self._overflowed, note)
+
+    def _deliver(self) -> None:
+        ledger, replica, flight = self._ledger, self._replica, self._rounds.flight
+        assert flight is not None
+        self._rounds.land()
+        ledger.steps += 1
+        self._steps_here += 1
+        ledger.dense_bytes += 4 * replica.size
+        ledger.encoded_bytes += sum(map(len, flight.sent))
+        if not self._agenda.lossless and len(self._budgets) == len(self._lanes):
+            levels = [c.controller.level for c in self._lane_compressors[: len(self._lanes)]]
+            self._budgets = rebalance(self._budgets, np.array(levels))
+        for bucket, future in self._buckets:
+            result = bucket.buffer()
+            for t, gradient in self._gradients(bucket):
+                mean = replica.x[t] + torch.inf if self._overflowed else replica.x[t]
+                if gradient.is_sparse:
+                    result = mean.to(gradient).to_sparse(gradient.sparse_dim())
+                else:
+                    gradient.copy_(mean)
+            future.set_result(result)
+        self._buckets = []
+        replica.passes.shared.zero_()
+        if self._overflowed:  # The loss scale is about to change, and residuals have the old one.
+            replica.passes.errors.zero_()
+            self._rounds.exchange.merger.leftovers.clear()
+
+    def _on_landed(self, notes: Notes) -> None:
+        self._pacer.heed(notes)
+        self._overflowed = bool(said(notes, "overflow"))
+
+    def _compressors(self) -> Sequence[Compressor]:
+        return self._lane_compressors
+
+    def state_dict(self) -> saved.State:
+        return super().state_dict() | {"budgets": self._budgets.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        super().load_state_dict(state)
+        self._budgets = np.array(saved.sort_out(state, self.rank)[0].get("budgets", []))
+
+    def skip(self) -> None:
+        """A round belongs to a backward pass, which DDP has all ranks make."""
+
+    def finish(self) -> None:
+        """Residual gradients have no optimizer step left to take them, and are dropped."""
+        if not self._over:
+            with self._rounds.failing_together():
+                self._agree_on_the_rest(source=0)
+            self._close(None)
+
+
+def _joined(lanes: Sequence[Lane]) -> list[Lane]:
+    """The lanes as one, if there are any."""
+    tensors = frozenset(t for lane in lanes for t in lane.tensors)
+    return [Lane(lane.end, tensors) for lane in lanes[-1:]]

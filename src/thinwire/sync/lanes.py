@@ -1,0 +1,71 @@
+"""Cuts a round of gradients into lanes, each of which can leave before the next is computed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from thinwire.compress.entries import Entries
+from thinwire.compress.residual import Residual
+from thinwire.sync.program import Program
+
+MOST_LANES = 4
+_LANE_BYTES = 2000  # A smaller message is not worth cutting.
+
+
+def backward_groups(sizes: np.ndarray, message_bytes: float) -> list[list[int]]:
+    """Tensors from the last to the first, in a few groups of about equal size."""
+    count = int(min(max(message_bytes // _LANE_BYTES, 1), MOST_LANES))
+    behind = np.cumsum(sizes[::-1])[::-1] - sizes
+    group = behind * count // max(sizes.sum(), 1)
+    return [np.flatnonzero(group == g).tolist() for g in np.unique(group)]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The transfers up to `end`, from where the lane before ended, and their tensors."""
+
+    end: int
+    tensors: frozenset[int]
+
+
+def lanes_of(program: Program, lossless: bool) -> list[Lane]:
+    """A tensor's entries are chosen together, so no lossy lane ends inside one."""
+    lanes, tensors = [], set()
+    for slot, transfer in enumerate(program.transfers):
+        tensors.update(transfer.tensors)
+        if lossless or all(program.last_slot[t] <= slot for t in tensors):
+            lanes.append(Lane(slot + 1, frozenset(tensors)))
+            tensors = set()
+    return lanes
+
+
+class Part:
+    """A `Residual` in which all tensors but some seem to be zero."""
+
+    def __init__(self, whole: Residual, errors: Sequence[torch.Tensor], tensors: list[int]) -> None:
+        self._whole, self._shown = whole, np.isin(np.arange(len(errors)), tensors)
+        self.sizes, self.moments = whole.sizes, np.zeros((len(errors), 2))
+        if tensors:
+            rows = [torch.stack([errors[t].sum(), errors[t].norm()]) for t in tensors]
+            self.moments[tensors] = torch.stack(rows).cpu().numpy().clip(-1e38, 1e38)
+            self.moments[:, 1] **= 2
+            whole.moments[tensors] = self.moments[tensors]
+
+    def gather(self, floors: np.ndarray, limit: int, dither: float) -> Entries | None:
+        return self._whole.gather(np.where(self._shown, floors, np.inf), limit, dither)
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        tensor = np.searchsorted(np.cumsum(self.sizes), positions, "right")
+        return self._whole.read(positions) * self._shown[tensor]
+
+
+def rebalance(shares: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Move bytes toward the lanes whose level is highest, until all share one."""
+    logs = np.log(np.maximum(levels, 1e-30))
+    moved = shares * np.exp(np.clip(logs - shares @ logs, -0.3, 0.3))
+    moved = np.maximum(moved / moved.sum(), 0.02)
+    return moved / moved.sum()

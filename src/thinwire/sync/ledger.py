@@ -1,0 +1,112 @@
+"""What a rank has measured: totals, each step's overlap, and a timeline."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from thinwire.schedule import efficiency
+
+KEPT_STEPS, KEPT_EVENTS = 1000, 20_000
+_TRACKS = {"send": 1, "receive": 2}  # All else happens on the training thread, which is 0.
+
+Event = tuple[str, float, float, int]  # What, from, to, and the round.
+
+
+class Ledger:
+    """Times are from `time.perf_counter`."""
+
+    def __init__(self, timeline: bool = False) -> None:
+        self.steps = self.dense_bytes = self.encoded_bytes = 0
+        self.seconds = {"encode": 0.0, "wait": 0.0, "apply": 0.0}
+        self._events: deque[Event] = deque(maxlen=KEPT_EVENTS if timeline else 0)
+        self._epoch = time.time() - time.perf_counter()
+        self._busy_until = time.perf_counter()
+        self._overlaps: deque[tuple[int, list[float], list[float], float]] = deque(
+            maxlen=KEPT_STEPS
+        )
+        self._round = 0
+        self._arrivals: list[float] = []
+        self._needs: list[float] = []
+
+    now = staticmethod(time.perf_counter)
+
+    def clock(self) -> float:
+        """A clock that stops while this rank waits for others."""
+        return time.perf_counter() - self.seconds["wait"]
+
+    def spent(self, what: str, since: float) -> float:
+        """The training thread did `what` from `since` until now, which is returned."""
+        now = time.perf_counter()
+        self.seconds[what] += now - since
+        if since > self._busy_until:
+            self._events.append(("compute", self._busy_until, since, self._round))
+        self._events.append((what, since, now, self._round))
+        self._busy_until = now
+        return now
+
+    def round_began(self, number: int) -> None:
+        """The first transfer is about to leave."""
+        self._round, self._arrivals, self._needs = number, [time.perf_counter()], [self.clock()]
+
+    def sent(self, since: float, until: float) -> None:
+        self._events.append(("send", since, until, self._round))
+
+    def arrived(self, when: float) -> None:
+        """The next transfer, which is needed now, was whole at `when`."""
+        if self._arrivals:
+            self._arrivals.append(max(when, self._arrivals[-1]))
+            self._needs.append(self.clock())
+            self._events.append(("receive", self._arrivals[-2], self._arrivals[-1], self._round))
+
+    def step_ended(self) -> None:
+        """The compute that followed the last round is over."""
+        if len(self._arrivals) > 1:
+            transfers = [b - a for a, b in pairwise(self._arrivals)]
+            ops = [max(b - a, 0.0) for a, b in pairwise([*self._needs, self.clock()])]
+            makespan = time.perf_counter() - self._arrivals[0]
+            self._overlaps.append((self.steps, transfers, ops, makespan))
+        self._arrivals = []
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "encoded_bytes": self.encoded_bytes,
+            "ratio": self.dense_bytes / self.encoded_bytes if self.encoded_bytes else 1.0,
+            **{f"{what}_seconds": seconds for what, seconds in self.seconds.items()},
+        }
+
+    def overlaps(self) -> list[dict[str, float]]:
+        return [
+            {"step": step, "transfers": len(transfers), **asdict(efficiency(transfers, ops, m))}
+            for step, transfers, ops, m in self._overlaps
+        ]
+
+    def timeline(self) -> list[Event]:
+        """The events, on the wall clock."""
+        return [(what, a + self._epoch, b + self._epoch, n) for what, a, b, n in self._events]
+
+
+def write_timeline(path: str | PathLike[str], ranks: Sequence[Sequence[Event]]) -> None:
+    """Write all ranks' events in the Trace Event format, which Perfetto opens."""
+    zero = min((event[1] for events in ranks for event in events), default=0.0)
+    rows: list[dict[str, Any]] = []
+    for rank, events in enumerate(ranks):
+        title = {"ph": "M", "pid": rank + 1}
+        rows.append(title | {"name": "process_name", "args": {"name": f"rank {rank}"}})
+        for name, track in ({"train": 0} | _TRACKS).items():
+            tid = 3 * rank + track + 1
+            rows.append(title | {"name": "thread_name", "tid": tid, "args": {"name": name}})
+        for what, a, b, number in events:
+            start, end = round(1e6 * (a - zero)), round(1e6 * (b - zero))
+            place = {"pid": rank + 1, "tid": 3 * rank + _TRACKS.get(what, 0) + 1}
+            span = {"name": what, "ph": "X", "ts": start, "dur": end - start}
+            rows.append(span | place | {"args": {"round": number}})
+    Path(path).write_text(json.dumps({"traceEvents": rows}), encoding="utf-8")

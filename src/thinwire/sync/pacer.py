@@ -1,0 +1,130 @@
+"""Rank 0 times its own steps, and proposes the order of transfers and the automatic ratio."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from thinwire.route.units import format_size
+from thinwire.schedule import Graph, Op, order, pack, timing_free_order
+from thinwire.sync.agenda import Agenda
+from thinwire.sync.notes import Note, Notes, said
+from thinwire.sync.options import Options
+
+CEILINGS = {"multicast": 100.0, "merge": 50.0}
+"""The highest automatic ratios. docs/results.md has the accuracy at each."""
+
+LEAST_RATIO = 32.0  # Below this, coding costs the processor more than it saves any link.
+_TRANSFER_SHARE = 0.1
+_MESSAGE_SECONDS, _HEADER_BYTES = 1e-4, 130  # The cost of each message of a transfer.
+
+
+def is_traced(step: int) -> bool:
+    """Whether each weight's first use is timed in the pass before this step."""
+    return step in (0, 2, 3, 4, 14, 15, 16) or step % 256 >= 253
+
+
+def _is_reviewed(step: int) -> bool:
+    return is_traced(step) and not is_traced(step + 1)
+
+
+class Pacer:
+    """Every rank heeds the proposals. Only the one that leads makes them."""
+
+    def __init__(self, agenda: Agenda, options: Options, workers: int, ceiling: float) -> None:
+        self._agenda, self._options, self._workers = agenda, options, workers
+        self._ceiling = ceiling
+        self._step_seconds: deque[float] = deque(maxlen=16)
+        self._traces: deque[dict[int, float]] = deque(maxlen=3)
+        self._began: float | None = None
+        self._due = False
+        self.first_uses: dict[int, float] = {}
+
+    def guess_order(self) -> None:
+        """Until a pass has been timed, weights are taken to be used as they were declared."""
+        agenda = self._agenda
+        guess = agenda.routes.byte_seconds * self._message_bytes / len(agenda.sizes)
+        gaps = dict.fromkeys(range(len(agenda.sizes)), guess)
+        agenda.reorder(self._groups(gaps, agenda.sizes, timing_free_order))
+
+    @property
+    def _message_bytes(self) -> float:
+        return 4 * float(self._agenda.sizes.sum()) / self._agenda.round_ratio
+
+    def step_ended(self, step: int, clock: float) -> None:
+        """The passes before `step`, counted from this run's start, have been made."""
+        if self._began is not None:
+            self._step_seconds.append(clock - self._began)
+        self._began = clock
+        if self.first_uses:
+            times = [*self.first_uses.values(), clock]
+            self._traces.append(dict(zip(self.first_uses, np.diff(times).tolist(), strict=True)))
+            self.first_uses = {}
+        self._due |= _is_reviewed(step)
+
+    def propose(self, counts: np.ndarray, unproved: Collection[int]) -> Note:
+        note: Note = {}
+        if not self._due:
+            return note
+        self._due, agenda = False, self._agenda
+        if self._options.adaptive and self._step_seconds:
+            ratio, reason = self._choose_ratio(statistics.median(self._step_seconds))
+            if not 0.8 < ratio / agenda.ratio < 1.25 or len(self._step_seconds) <= 4:
+                note["ratio"] = [ratio, reason]
+        if self._traces:
+            latest = self._traces[-1]
+            gaps = {t: min(trace.get(t, math.inf) for trace in self._traces) for t in latest}
+            gaps = dict.fromkeys(sorted(unproved), 0.0) | gaps
+            sizes = counts if len(counts) == len(agenda.sizes) and counts.any() else agenda.sizes
+            groups = self._groups(gaps, sizes, order)
+            if groups != agenda.groups:
+                note["order"] = [_ranges(group) for group in groups]
+        return note
+
+    def heed(self, notes: Notes) -> None:
+        for ratio, reason in said(notes, "ratio").values():
+            self._agenda.set_ratio(ratio, reason)
+        for groups in said(notes, "order").values():
+            self._agenda.reorder([[t for r in group for t in range(*r)] for group in groups])
+
+    def _choose_ratio(self, step: float) -> tuple[float, str]:
+        routes, every = self._agenda.routes, self._options.sync_every
+        allowed, dense = _TRANSFER_SHARE * step, 4 * int(self._agenda.sizes.sum())
+        lossless = routes.lossless_seconds / every
+        cause = f"{format_size(dense)} would take {lossless:.3g} s of a {step:.3g} s step"
+        if lossless <= allowed:
+            return 1.0, f"lossless, as only {cause}"
+        needed = max(dense * routes.byte_seconds / allowed, LEAST_RATIO * every)
+        if needed >= self._ceiling:
+            return self._ceiling, f"the safe ceiling, as {cause}"
+        return round(needed), f"enough to keep transfers under a tenth of a step, as {cause}"
+
+    def _groups(
+        self, gaps: dict[int, float], weights: np.ndarray, ordering: Callable[[Graph], list]
+    ) -> list[list[int]]:
+        """Order and pack the tensors. `gaps` has those in use, and the compute after each."""
+        byte_seconds = max(self._agenda.routes.byte_seconds, 1e-15)
+        sizes = weights * (self._message_bytes / max(weights.sum(), 1))
+        ops: list[Op] = []
+        for t, seconds in gaps.items():
+            ops.append(Op(f"use {t}", max(seconds, 0.0), (t, *(op.name for op in ops[-1:]))))
+        sequence = ordering(Graph(dict(enumerate((sizes * byte_seconds).tolist())), ops))
+        overhead = self._workers * _MESSAGE_SECONDS + _HEADER_BYTES * byte_seconds
+        compute = [max(gaps.get(t, 0.0), 0.0) for t in sequence]
+        ends = pack(sizes[sequence].tolist(), compute, 1 / byte_seconds, overhead)
+        return [sorted(sequence[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
+
+
+def _ranges(ascending: Sequence[int]) -> list[list[int]]:
+    """[1, 2, 3, 7] as [[1, 4], [7, 8]]."""
+    ranges: list[list[int]] = []
+    for t in ascending:
+        if ranges and ranges[-1][1] == t:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([t, t + 1])
+    return ranges

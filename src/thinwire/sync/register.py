@@ -1,0 +1,46 @@
+"""The paper's way in: a DDP communication hook that compresses gradients."""
+
+# No `from __future__ import annotations`: DDP reads the hook's annotations, and refuses strings.
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire.errors import InputError
+from thinwire.net.seat import find_seat
+from thinwire.sync.base import Sync
+from thinwire.sync.gradients import GradientSync
+from thinwire.sync.hooks import unwrap_model
+from thinwire.sync.ledger import Ledger
+from thinwire.sync.options import Options
+
+
+def register(ddp_model: DistributedDataParallel, **options: Any) -> Sync:
+    """Replace DDP's all-reduce by rounds on the gradients, which overlap with backward.
+
+    It takes the keywords of `attach`, but for `sync_every` and `late`. The optimizer sees the
+    mean gradient, as under DDP, but gradients bear far less compression than updates do.
+    """
+    checked = Options.of(options)
+    model, ddp = unwrap_model(ddp_model)
+    if ddp is None:
+        raise InputError("register() takes a DistributedDataParallel model; attach() takes any")
+    if checked.sync_every != 1 or checked.late:
+        raise InputError("register() has no sync_every or late: use no_sync(), or attach()")
+    if ddp.process_group.size() != dist.get_world_size():
+        raise InputError("register() needs a DDP model that spans all ranks")
+    if dist.get_world_size() == 1:
+        return Sync(model, Ledger())
+    sync = GradientSync(model, ddp, checked, find_seat(checked.timeout, checked.insecure))
+
+    def hook(_: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        if sync.finished:  # A hook cannot be removed.
+            return allreduce_hook(ddp.process_group, bucket)
+        return sync.reduce(bucket)
+
+    ddp.register_comm_hook(None, hook)
+    return sync

@@ -1,0 +1,210 @@
+"""One round, written once: encode and send the residual, then wait for the mean and apply it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from thinwire.compress import wire
+from thinwire.compress.compressor import Compressor
+from thinwire.compress.quantise import Quantised
+from thinwire.compress.residual import deviations, entropy
+from thinwire.compress.rules import EntropyRule
+from thinwire.errors import ThinwireError
+from thinwire.net.message import Key
+from thinwire.sync.agenda import LOSSLESS_BELOW, Agenda
+from thinwire.sync.align import checksum
+from thinwire.sync.exchange import Exchange
+from thinwire.sync.ledger import Ledger
+from thinwire.sync.notes import Note, Notes, said
+from thinwire.sync.program import Program
+from thinwire.sync.replica import NotFinite, Replica
+
+CHECK_EVERY = 100  # Rounds between checksums of the shared weights.
+
+
+@dataclass
+class Flight:
+    """A round that has been sent, and not yet applied in full."""
+
+    number: int
+    program: Program
+    sent: list[bytes | memoryview] = field(default_factory=list)
+    applied: int = 0
+    notes: Notes = field(default_factory=dict)
+
+
+class Rounds:
+    """At most one round is in flight. `on_landed(notes)` is called when it has been applied."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        exchange: Exchange,
+        agenda: Agenda,
+        compressor: Compressor,
+        ledger: Ledger,
+    ) -> None:
+        self.replica, self.exchange, self.agenda = replica, exchange, agenda
+        self.compressor, self.ledger, self.mesh = compressor, ledger, exchange.mesh
+        self.on_landed: Callable[[Notes], None] = lambda notes: None
+        self.count = 0
+        self.flight: Flight | None = None
+        self.counts = np.zeros(len(replica.sizes))
+        """How many entries of each tensor the last message held."""
+        self.checking = True
+        self.checked: Callable[[], Sequence[torch.Tensor]] = lambda: [replica.passes.shared]
+        """What must be the same on all ranks between rounds."""
+        self.failure: ThinwireError | None = None
+        agenda.extend(replica.sizes)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Make an error here the error of every rank, and keep this rank's state whole."""
+        try:
+            yield
+        except ThinwireError as error:
+            if isinstance(error, NotFinite):
+                error = ThinwireError(
+                    f"rank {self.mesh.node}'s update of {error} is not finite. "
+                    "It has not been applied, and no other rank has received it."
+                )
+            self.failure = self.failure or self.mesh.abort(error)
+            self._take_back()
+            raise self.failure from None
+
+    def send(self, ratio: float | None, note: Note, check: bool = False) -> int:
+        """Send a whole round at this ratio, or an empty one for None. Returns its bytes."""
+        since, flight = time.perf_counter(), self.begin()
+        passes, blocks = self.replica.passes, flight.program.blocks
+        if self.checking and (check or self.count % CHECK_EVERY == 0):
+            note = note | {"checksum": checksum(self.checked())}
+        quantised = None
+        if ratio is not None and ratio >= LOSSLESS_BELOW:
+            budget = 4 * self.replica.size / ratio
+            quantised = self.compressor.compress(passes.residual, blocks, budget)
+        self.emit(len(flight.program.transfers), quantised, ratio is None, note)
+        self.ledger.spent("encode", since)
+        return sum(map(len, flight.sent))
+
+    def flush(self, ratio: float) -> None:
+        """Send the round that leaves the least behind, whatever the run's rule is."""
+        usual, counts, self.compressor = self.compressor, self.counts, Compressor(EntropyRule())
+        try:
+            self.send(ratio, {})
+        finally:
+            self.compressor, self.counts = usual, counts
+
+    def begin(self) -> Flight:
+        """Open the next round, whose transfers `emit` then sends."""
+        if failure := self.failure or self.mesh.mailbox.failure:
+            raise failure
+        self.flight = Flight(self.count, self.agenda.program)
+        self.count += 1
+        return self.flight
+
+    def emit(self, end: int, quantised: Quantised | None, empty: bool, note: Note) -> None:
+        """Send the transfers up to `end`: these entries, or else nothing or all of the residual.
+
+        Each leaves as soon as it is packed. The note goes with the first.
+        """
+        flight, passes, began = self.flight, self.replica.passes, time.perf_counter()
+        assert flight is not None
+        program = flight.program
+        if not flight.sent:
+            self.ledger.round_began(flight.number)
+            if not empty:
+                self.counts = np.zeros(len(self.replica.sizes))
+        for slot in range(len(flight.sent), end):
+            transfer = program.transfers[slot]
+            message: bytes | memoryview = wire.EMPTY
+            if quantised is not None:
+                message = wire.encode(quantised, program.blocks, transfer.which)
+            elif not empty:
+                message, values = wire.dense_message(transfer.blocks.size)
+                passes.drain(transfer.blocks, values)
+                self.counts[transfer.blocks.tensor] += transfer.blocks.hi - transfer.blocks.lo
+            self.exchange.post(program, flight.number, slot, message, note)
+            flight.sent.append(message)
+            note = {}
+        self.ledger.sent(began, time.perf_counter())
+        if quantised is not None:
+            entries = quantised.entries
+            passes.add([(entries, -1.0)], program.blocks, shared=False)
+            self.counts += np.bincount(entries.tensor, entries.counts, len(self.counts))
+
+    def land(self, tensor: int | None = None) -> list[int]:
+        """Apply the round in flight: as far as `tensor` needs, or all of it.
+
+        Returns the tensors that this brought up to date.
+        """
+        flight = self.flight
+        done: list[int] = []
+        if flight is None:
+            return done
+        program = flight.program
+        last = len(program.transfers) - 1 if tensor is None else program.last_slot.get(tensor, -1)
+        while flight.applied <= last:
+            slot, since = flight.applied, time.perf_counter()
+            messages = self.mesh.mailbox.take(self.exchange.keys(program, flight.number, slot))
+            since = self.ledger.spent("wait", since)
+            self.ledger.arrived(max(message.arrived for message in messages))
+            updates, notes = self.exchange.read(program, slot, messages)
+            for rank, note in notes.items():
+                flight.notes[rank] = flight.notes.get(rank, {}) | note
+            self._verify(flight.number, said(notes, "checksum"))
+            transfer = program.transfers[slot]
+            self.replica.passes.add(updates, transfer.blocks, shared=True)
+            flight.applied += 1
+            done += [t for t in transfer.tensors if program.last_slot[t] == slot]
+            self.ledger.spent("apply", since)
+        if flight.applied == len(program.transfers):
+            self.flight = None
+            self.on_landed(flight.notes)
+        return done
+
+    def awaited(self) -> list[Key]:
+        """The messages that the round in flight still needs."""
+        if (flight := self.flight) is None:
+            return []
+        slots = range(flight.applied, len(flight.sent))
+        return [k for s in slots for k in self.exchange.keys(flight.program, flight.number, s)]
+
+    def layers(self) -> dict[str, dict[str, float]]:
+        """What the last round saw in each tensor."""
+        replica = self.replica
+        sigma = deviations(replica.passes.residual)[1]
+        density = self.counts / np.maximum(replica.sizes[: len(self.counts)], 1)
+        thresholds = np.zeros(len(sigma))
+        if not self.agenda.lossless:
+            thresholds[: len(self.compressor.thresholds)] = self.compressor.thresholds
+        rows = zip(replica.names, sigma, entropy(sigma), thresholds, density, strict=False)
+        keys = "sigma", "entropy", "threshold", "density"
+        return {name: dict(zip(keys, map(float, row), strict=True)) for name, *row in rows}
+
+    def _verify(self, number: int, sums: dict[int, int]) -> None:
+        if not sums or not self.checking:
+            return
+        if self.mesh.node not in sums:
+            sums[self.mesh.node] = checksum(self.checked())
+        first = min(sums)
+        if odd := [f"rank {rank}" for rank, value in sums.items() if value != sums[first]]:
+            raise ThinwireError(
+                f"at round {number} the shared weights of {', '.join(odd)} differ from "
+                f"those of rank {first}. If a checkpoint was loaded, load the same on every rank."
+            )
+
+    def _take_back(self) -> None:
+        """Return to the residual what this rank sent, but will now never apply."""
+        if (flight := self.flight) is None:
+            return
+        self.flight = None
+        for slot in range(flight.applied, len(flight.sent)):
+            blocks = flight.program.transfers[slot].blocks
+            update = wire.decode(flight.sent[slot], blocks)
+            self.replica.passes.add([(update, 1.0)], blocks, shared=False)

@@ -1,0 +1,156 @@
+"""Rank 0 chooses the routes of a run, and each node turns them into its own tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from thinwire.net.routing import Branch, Routing, next_hops
+from thinwire.route.plan import Plan, Tree
+from thinwire.route.topology import Topology
+from thinwire.sync.options import Options
+
+_NOMINAL_RATE = 10e6  # Of the even network that stands in where timing must not matter.
+_LEAST_CUT = 200  # Bytes. A smaller part of a message is not worth a header of its own.
+_PIECE = 4096  # Paths are the quickest for a piece of about this size.
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Node i is `names[i]`. Trees are numbered through `multicast` and then through `merge`."""
+
+    names: Sequence[str]
+    pattern: str  # Of lossy rounds. Lossless ones merge if there is a plan for it.
+    multicast: Plan | None
+    merge: Plan | None
+    merge_follows_links: bool
+    merge_bytes: int
+    hops: Sequence[tuple[int, int, float, float]]  # From, to, bytes a second, latency.
+    byte_seconds: float  # What each byte of a worker's message adds to a lossy round.
+    lossless_seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Routes:
+        for key in ("multicast", "merge"):
+            if plan := data[key]:
+                data[key] = Plan(**plan | {"trees": [Tree(**tree) for tree in plan["trees"]]})
+        return cls(**data)
+
+    @cached_property
+    def number(self) -> dict[str, int]:
+        return {name: node for node, name in enumerate(self.names)}
+
+    @cached_property
+    def trees(self) -> list[Tree]:
+        return [tree for plan in (self.multicast, self.merge) if plan for tree in plan.trees]
+
+    @property
+    def merge_trees(self) -> range:
+        return range(len(self.multicast.trees) if self.multicast else 0, len(self.trees))
+
+    def cuts(self, node: int, size: int) -> list[tuple[int, int]]:
+        """How a worker's multicast message is shared among its trees: see `Mesh.spread`."""
+        trees = self._trees_from[node]
+        used = [trees[0], *(pair for pair in trees[1:] if pair[0] * size >= _LEAST_CUT)]
+        total, done, cuts = sum(share for share, _ in used), 0.0, []
+        for share, tree in used:
+            done += share
+            cuts.append((tree, round(size * done / total)))
+        return cuts
+
+    @cached_property
+    def _trees_from(self) -> dict[int, list[tuple[float, int]]]:
+        found: dict[int, list[tuple[float, int]]] = {}
+        for number, tree in enumerate(self.trees[: self.merge_trees.start]):
+            found.setdefault(self.number[tree.source], []).append((tree.share, number))
+        return {node: sorted(trees, reverse=True) for node, trees in found.items()}
+
+    def routing(self, node: int) -> Routing:
+        """One node's tables."""
+        costs = {(a, b): _PIECE / rate + latency + 1e-4 for a, b, rate, latency in self.hops}
+        next_hop = dict(enumerate(next_hops(len(self.names), costs)[node].tolist()))
+        me = self.names[node]
+        branches = [
+            Branch(
+                tuple(self.number[b] for a, b in tree.edges if a == me),
+                number not in self.merge_trees or self.merge_follows_links,
+            )
+            for number, tree in enumerate(self.trees)
+        ]
+        plan = self.multicast or self.merge
+        assert plan is not None
+        # Where others' pieces share a link with ours, little is kept in flight, so that the
+        # schedule's order holds. It must still cover the wait for an acknowledgement.
+        shared = {
+            child
+            for tree, branch in zip(self.trees, branches, strict=True)
+            if tree.source != me
+            for child in branch.children
+        }
+        windows = {
+            b: 4 * plan.piece_bytes + 3 * rate * (2 * latency + 0.03)
+            for a, b, rate, latency in self.hops
+            if a == node and b in shared
+        }
+        return Routing(next_hop, branches, plan.piece_bytes, windows)
+
+
+def choose_routes(
+    network: Topology,
+    names: Sequence[str],
+    talking: frozenset[tuple[int, int]],
+    options: Options,
+    dense_bytes: int,
+    ratio: float,
+) -> Routes:
+    """Plan for messages of `dense_bytes` / `ratio` a round, where `ratio` may yet fall to 1.
+
+    Who sums what changes the numbers. So with a fixed ratio on measured links, the pattern and
+    the merge trees are those of an even network, and only their edges follow the measurements.
+    """
+    from thinwire.route.planner import make_plan  # Only rank 0 pays for the import.
+
+    workers, size = len(network.workers), max(int(dense_bytes / ratio), 1)
+    trusted = options.network is not None or options.adaptive
+    basis = network if trusted else Topology.uniform(network.workers, _NOMINAL_RATE)
+    pattern, multicast, merge = options.pattern, None, None
+    # Multicast must never send more than a dense ring all-reduce would.
+    if pattern == "auto" and (network.named("server") or ratio < workers / 2):
+        pattern = "merge"
+    chosen = make_plan(basis, size, pattern)
+    merge_bytes = size
+    if chosen.pattern == "merge":
+        merge = chosen
+    else:
+        multicast = chosen if trusted else make_plan(network, size, "multicast")
+        if options.adaptive and pattern == "auto" and workers > 2:
+            merge, merge_bytes = make_plan(basis, dense_bytes, "merge"), dense_bytes
+
+    hops = []
+    for a, b in sorted(talking):
+        if path := network.path(names[a], names[b]):
+            links = [network.link[edge] for edge in pairwise(path)]
+            hops.append((a, b, min(k.rate for k in links) / 8, sum(k.latency for k in links)))
+    latency = max((hop[3] for hop in hops), default=0.0)
+
+    def byte_seconds(plan: Plan, planned_bytes: int) -> float:
+        delay = latency * max(tree.depth + tree.levels for tree in plan.trees)
+        return max(plan.seconds - delay, plan.lower_bound_seconds) / planned_bytes
+
+    lossy = byte_seconds(multicast or chosen, size)
+    if not trusted and merge is not None:
+        lossy *= _NOMINAL_RATE / 8 / min((hop[2] for hop in hops), default=math.inf)
+    lossless = dense_bytes * (byte_seconds(merge, merge_bytes) if merge and multicast else lossy)
+    # Pairs that the topology does not join, but that can talk, serve as a last resort.
+    known = {hop[:2] for hop in hops}
+    hops += [(a, b, 1e-3, 0.0) for a, b in sorted(talking) if (a, b) not in known]
+    return Routes(
+        names, chosen.pattern, multicast, merge, trusted, merge_bytes, hops, lossy, lossless
+    )

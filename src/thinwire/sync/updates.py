@@ -1,0 +1,321 @@
+"""The `Sync` behind `attach`: a round for each optimizer step, applied before it is needed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from thinwire.compress.passes import GAIN, KEEP, LEAD, PULL
+from thinwire.errors import ThinwireError
+from thinwire.net.seat import Seat
+from thinwire.sync import filters, stepping
+from thinwire.sync import state as saved
+from thinwire.sync.align import align
+from thinwire.sync.ending import conclude
+from thinwire.sync.gate import Gate
+from thinwire.sync.hooks import StateHooks, silence, unwrap_model
+from thinwire.sync.joined import Joined, owners
+from thinwire.sync.notes import Note, Notes, said
+from thinwire.sync.options import Options
+from thinwire.sync.pacer import CEILINGS, is_traced
+from thinwire.sync.replica import Replica, storage_of
+from thinwire.sync.trainees import Trainees
+
+_OFTEN = 2  # A tensor that was written before this many steps is taken to be under a constraint.
+
+
+class UpdateSync(Joined):
+    """Listens to the optimizers (`stepping.Listener`) and to the modules (`hooks.Keeper`)."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], options: Options, seat: Seat
+    ) -> None:
+        model, ddp = unwrap_model(model)
+        self._trainees = Trainees(model, optimizers, lambda p: id(p) not in owners)
+        super().__init__(model, self._trainees.at_start(), options, seat, CEILINGS)
+        self._lock = threading.RLock()  # Another thread may touch a weight, as autograd's do.
+        self._gate, self._gain = Gate(self._on_use), filters.Gain()
+        self._state_hooks = StateHooks(self, self._undo)
+        self._watched: set[int] = set()
+        self._before: dict[str, torch.Tensor] = {}  # Newly trained tensors, before their step.
+        self._loaded: set[int] = set()
+        self._restored: Any = None
+        self._note: Note = {}
+        self._steps_here, self._unchecked, self._showing_shared = 0, False, False
+        self._overlaps = options.schedule and not options.late
+        self._rounds.on_landed = self._on_landed
+        self._take_on(self._trained)
+        for optimizer in optimizers:
+            self._watch(optimizer)
+        if ddp is not None:
+            silence(ddp, self._undo)
+        stepping.listen(self)
+        self._undo.callback(stepping.stop_listening, self)
+        self._undo.callback(lambda: self._gate.open(self._gate.closed))
+        if self._overlaps:
+            self._pacer.guess_order()
+            self._hold_back()
+
+    def _make_replica(self) -> Replica:
+        # Between rounds that are steps apart, a rank must go on from all of its own progress.
+        return Replica(self._trained, 0.5 if self._options.sync_every == 1 else 1.0)
+
+    def _take_on(self, tensors: Mapping[str, Any]) -> None:
+        scripts = (m for m in self.model.modules() if isinstance(m, torch.jit.ScriptModule))
+        self._gate.extend(tensors.values(), {id(p) for m in scripts for p in m.parameters()})
+        self._trainees.add(tensors.values())
+        self._state_hooks.cover(self.model)
+
+    def _watch(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._watched:
+            self._watched.add(id(optimizer))
+            self._undo.callback(stepping.ScalerWatch(optimizer, self.skip).remove)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                with self._rounds.failing_together():
+                    yield
+            except ThinwireError:
+                self._gate.open(self._gate.closed)
+                raise
+
+    # Steps.
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        return self._trainees.follows(optimizer)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._watch(optimizer)
+        self._end_pass()
+        awake = self._trainees.awakened(optimizer)
+        self._before |= {n: p.detach().clone() for n, p in awake.items() if n not in self._before}
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        with self._working():
+            since = self._ledger.now()
+            self._replica.accumulate(self._coefficients(optimizer))
+            self._ledger.spent("encode", since)
+            step, agenda = self._ledger.steps, self._agenda
+            size = 4 * self._replica.size / agenda.round_ratio
+            if self._gains(optimizer) and self._gain.is_due(step, size):
+                self._note["signs"] = self._gain.sketch(self._trainees.parameters, step)
+            self._count_step(moved=True)
+
+    def skip(self) -> None:
+        if not self._over:
+            self._end_pass()
+            with self._working():
+                self._count_step(moved=False)
+
+    def _end_pass(self) -> None:
+        self._refuse_if_showing("optimizer.step()")
+        with self._working():
+            if self._rounds.failure:
+                raise self._rounds.failure
+            self._gate.audit()
+            if not self._options.late:
+                self._land()
+            self._ledger.step_ended()
+            self._pacer.step_ended(self._steps_here, self._ledger.clock())
+            self._absorb()
+            self._loaded, self._restored = set(), None
+
+    def _absorb(self) -> None:
+        since, replica = self._ledger.now(), self._replica
+        for name, p, w in zip(replica.names, self._gate.parameters, replica.weights, strict=True):
+            if p.data_ptr() != w.data_ptr():
+                raise self._replaced(name)
+        replica.absorb()
+        self._ledger.spent("encode", since)
+
+    def _replaced(self, name: str) -> ThinwireError:
+        return ThinwireError(
+            f"the storage of {name} was replaced on rank {self.rank}. Move or cast the model "
+            "before attach(), and change weights in place, as with p.data.copy_(new)."
+        )
+
+    def _gains(self, optimizer: Optimizer) -> bool:
+        return filters.normalises(optimizer) and self._options.sync_every == 1
+
+    def _coefficients(self, optimizer: Optimizer) -> np.ndarray:
+        table, seen = self._replica.holding(), self._trainees.seen(optimizer)
+        gain = self._gain.value(self._rounds.exchange.shares) if self._gains(optimizer) else 1.0
+        ratio, parameters = self._agenda.round_ratio, self._trainees.parameters
+        for group, rows in zip(optimizer.param_groups, seen.rows, strict=True):
+            keep, lead = filters.lead_filter(optimizer, group, ratio, self._options.late)
+            table[rows, GAIN], table[rows, KEEP], table[rows, LEAD] = gain, keep, lead
+            if gain != 1 and (decay := filters.decay_rate(optimizer, group)):
+                stepped = [t for t in rows.tolist() if parameters[t].grad is not None]
+                table[stepped, PULL] = (gain - 1) * decay
+        table[self._replica.edits > 0, LEAD] = 0
+        return table
+
+    def _count_step(self, moved: bool) -> None:
+        ledger, every = self._ledger, self._options.sync_every
+        ledger.steps += 1
+        self._steps_here += 1
+        if ledger.steps % every == 0:
+            self._land()
+            note, self._note = self._note, {}
+            if self.rank == 0:
+                note |= self._pacer.propose(self._rounds.counts, self._gate.unproved)
+            if self._before:
+                note["new"] = list(self._before)
+            if not moved and every > 1:
+                self._replica.accumulate(self._replica.holding())
+            ratio = self._agenda.round_ratio if moved or every > 1 else None
+            ledger.encoded_bytes += self._rounds.send(ratio, note, self._unchecked)
+            ledger.dense_bytes += 4 * self._replica.size * every * (ratio is not None)
+            self._unchecked = False
+            if self._before or not (self._overlaps or self._options.late):
+                self._land()
+        if self._overlaps:
+            self._hold_back()
+
+    # Applying the round in flight.
+
+    def _hold_back(self) -> None:
+        """Wait now for the weights whose first use may go unseen, and gate the others."""
+        rounds, gate = self._rounds, self._gate
+        for t in sorted(
+            gate.unproved | set(np.flatnonzero(self._replica.edits >= _OFTEN).tolist())
+        ):
+            rounds.land(t)
+        if is_traced(self._steps_here):
+            gate.close(range(len(gate.parameters)))
+        elif flight := rounds.flight:
+            gate.close(t for t, slot in flight.program.last_slot.items() if slot >= flight.applied)
+
+    def _on_use(self, t: int) -> None:
+        with self._working():
+            if is_traced(self._steps_here):
+                self._rounds.land(t)
+                self._pacer.first_uses[t] = self._ledger.clock()
+                self._gate.open([t])
+            else:
+                self._gate.open([t, *self._rounds.land(t)])
+
+    def _land(self) -> None:
+        with self._working():
+            self._rounds.land()
+            self._gate.open(self._gate.closed)
+
+    def _on_landed(self, notes: Notes) -> None:
+        if notes:
+            self._pacer.heed(notes)
+            self._gain.observe(list(said(notes, "signs").values()))
+            if names := {name for new in said(notes, "new").values() for name in new}:
+                self._grow(sorted(names))
+
+    @torch.inference_mode(False)
+    def _grow(self, names: Sequence[str]) -> None:
+        """All ranks take on tensors that some rank has begun to train, in a round of their own."""
+        self._gate.open(self._gate.closed)
+        replica, named = self._replica, self._trainees.named()
+        if absent := [name for name in names if name not in named]:
+            raise ThinwireError(f"another rank trains {absent[0]}, which rank {self.rank} lacks")
+        new, known = {name: named[name] for name in names}, len(replica.names)
+        replica.absorb()
+        replica.extend(new, self._before)
+        for name in new.keys() & self._spare.keys():
+            replica.e[replica.number[name]] += self._spare.pop(name).to(replica.e[0].device)
+        align(self._group, replica.x[known:])
+        replica.show(range(known, len(replica.names)))
+        self._before = {}
+        self._trained |= new
+        self._own(new)
+        self._take_on(new)
+        self._agenda.extend(replica.sizes)
+        self._ledger.encoded_bytes += self._rounds.send(self._agenda.round_ratio, {})
+        self._rounds.land()
+
+    # Saving, loading and evaluating.
+
+    def shared_copy(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        self._land()
+        if (t := self._trainees.number.get(id(parameter))) is None:
+            return None
+        copy = torch.empty_like(parameter.data)
+        storage_of(copy).copy_(self._replica.x[t])
+        return copy
+
+    def before_load(self) -> None:
+        self._land()
+
+    def after_load(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        if (t := self._trainees.number.get(id(old))) is None:
+            return
+        if new is not old:
+            raise self._replaced(self._replica.names[t])
+        replica = self._replica
+        replica.reset([t])
+        self._loaded.add(t)
+        self._unchecked = True
+        # The weights that belong to a state which was loaded first must not clear it.
+        if self._restored is not None and len(self._loaded) == len(replica.names):
+            entries = saved.sort_out(self._restored, self.rank)[0]["tensors"]
+            rows = [(t, entries[n]) for n, t in replica.number.items() if n in entries]
+            if rows and all(saved.fits(replica, t, entry) for t, entry in rows):
+                self.load_state_dict(self._restored)
+
+    def state_dict(self) -> saved.State:
+        self._land()
+        if not (self._over or self._showing_shared or self._rounds.failure):
+            with self._working():
+                self._absorb()
+        return super().state_dict() | {"gain": asdict(self._gain)}
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        self._refuse_if_showing("sync.load_state_dict()")
+        if not self._over:
+            self._land()
+            with self._working():
+                self._absorb()
+        super().load_state_dict(state)
+        self._gain = filters.Gain(**saved.sort_out(state, self.rank)[0]["gain"])
+        self._loaded, self._restored, self._unchecked = set(), state, True
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        if self._over or self._showing_shared:
+            yield
+            return
+        self._land()
+        self._showing_shared = True
+        try:
+            with self._replica.showing_shared():
+                yield
+        finally:
+            self._showing_shared = False
+
+    def _refuse_if_showing(self, what: str) -> None:
+        if self._showing_shared:
+            raise ThinwireError(f"{what} cannot be called inside `with sync.shared()`")
+
+    def finish(self) -> None:
+        if self._over:
+            return
+        self._refuse_if_showing("finish()")
+        with self._working():
+            if not self._options.late:
+                self._land()
+            replica = self._replica
+            kept = replica.passes.edited() | (replica.edits >= _OFTEN)
+            kept[list(self._loaded)] = True
+            pinned = {t: replica.weights[t].clone() for t in np.flatnonzero(kept).tolist()}
+            self._absorb()
+            if self._before:  # With `sync_every`, they may not have been announced yet.
+                self._land()
+                self._rounds.send(None, {"new": list(self._before)})
+            self._agree_on_the_rest(*conclude(self._rounds, self._group, pinned, self._loaded))
+        self._close(None)
