@@ -4,8 +4,11 @@ import sys
 
 import typer
 
+from thinwire.cli.demo import demo
 from thinwire.cli.emulate import emulate
+from thinwire.cli.hosts import probe, relay
 from thinwire.cli.plan import plan
+from thinwire.cli.train import train
 from thinwire.errors import ThinwireError
 
 app = typer.Typer(
@@ -15,7 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(plan)
+for command in (demo, train, probe, plan, relay):
+    app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(emulate)
 
 

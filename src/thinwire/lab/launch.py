@@ -16,6 +16,7 @@ from thinwire.errors import InputError
 
 MAX_WORKERS = 64
 GRACE = 3.0  # Seconds for a process to report an error of its own, or to obey a signal.
+RELAY = (sys.executable, "-m", "thinwire", "relay")
 _POLL = 0.02
 
 # This shell reads a process group's number, and ends that group if the pipe closes: which it does
@@ -34,10 +35,16 @@ class Job:
     pass_fds: Sequence[int] = ()
 
 
-def run_local(command: Sequence[str], workers: int, env: Mapping[str, str] | None = None) -> int:
+def run_local(
+    command: Sequence[str],
+    workers: int,
+    env: Mapping[str, str] | None = None,
+    relays: Sequence[str] = (),
+) -> int:
     """Run `command` once for each rank, on loopback, and return the first failure's exit code.
 
     The ranks get this process's environment, `env` on top of it, and torchrun's variables.
+    Each of `relays` is a node of the topology that runs `thinwire relay` beside them.
     """
     check_workers(workers)
     with socket.socket() as probe:
@@ -53,6 +60,7 @@ def run_local(command: Sequence[str], workers: int, env: Mapping[str, str] | Non
             Job(f"rank {rank}", command, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
             for rank in range(workers)
         ]
+        + [Job(name, RELAY, shared | {"THINWIRE_NODE": name}, service=True) for name in relays]
     )
 
 

@@ -40,8 +40,7 @@ def emulate(
             words = [str(word) for word in command]
             jobs.append(Job(f"rank {rank}", words, own | {"RANK": str(rank)}))
         else:
-            relay = [sys.executable, "-m", "thinwire", "relay"]
-            jobs.append(Job(f"relay {name!r}", relay, own, service=True))
+            jobs.append(Job(f"relay {name!r}", RELAY, own, service=True))
     return _run_hub(layout, jobs)
 
 

@@ -1,0 +1,122 @@
+"""What one `thinwire train` run does, and the folder in which it keeps its record."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from thinwire.errors import InputError
+from thinwire.route.topology import Topology
+
+METHODS = ("thinwire", "hook", "ddp")
+OPTIMIZERS = {"sgd": 0.05, "adamw": 0.002}  # With each one's usual learning rate.
+FORMAT = 1
+
+# These may change when a run resumes.
+_CIRCUMSTANCES = ("data", "device", "topology", "server", "insecure", "timeout", "checkpoint_every")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/commands.md describes each one."""
+
+    model: str = "resnet8"
+    dataset: str = "digits"
+    data: str | None = None
+    method: str = "thinwire"
+    steps: int = 1200
+    batch: int = 32
+    optimizer: str = "sgd"
+    lr: float | None = None
+    augment: bool = False
+    seed: int = 0
+    device: str = "cpu"
+    ratio: float | str = "auto"
+    rule: str = "entropy"
+    pattern: str = "auto"
+    topology: str | None = None
+    server: bool = False
+    sync_every: int = 1
+    late: bool = False
+    timeout: float = 60.0
+    insecure: bool = False
+    checkpoint_every: int = 500
+
+    def __post_init__(self) -> None:
+        for name, choices in (("method", METHODS), ("optimizer", OPTIMIZERS)):
+            if getattr(self, name) not in choices:
+                raise InputError(
+                    f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}"
+                )
+        for name, least in (("steps", 1), ("batch", 2), ("seed", 0), ("checkpoint_every", 0)):
+            if not least <= getattr(self, name) < 2**31:
+                raise InputError(f"--{name.replace('_', '-')} must be from {least} to 2^31 - 1")
+        if self.lr is not None and not 0 < self.lr < float("inf"):
+            raise InputError(f"--lr must be above 0, not {self.lr}")
+        if self.server and self.topology:
+            raise InputError("give --server or --topology, not both: a file can name a server")
+
+    def keywords(self, workers: int) -> dict[str, Any]:
+        """The options of `attach`."""
+        names = "ratio", "rule", "pattern", "topology", "sync_every", "late", "timeout", "insecure"
+        keywords = {name: getattr(self, name) for name in names}
+        if self.server:  # All links are alike, so their rate decides nothing.
+            devices = [f"rank{rank}" for rank in range(workers)]
+            keywords["topology"] = Topology.star(devices, "server", 10e6)
+        return keywords
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        return {name: v for name, v in asdict(self).items() if name not in _CIRCUMSTANCES}
+
+
+class RunFolder:
+    """Rank 0 writes the record. Every rank keeps its checkpoints here, on its own machine."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record, self.metrics = path / "run.json", path / "metrics.jsonl"
+        self.weights, self.checkpoints = path / "weights.pt", path / "checkpoints"
+        self.timeline, self.finished = path / "timeline.json", path / "finished"
+
+    @classmethod
+    def open(cls, settings: Settings, path: Path | None) -> RunFolder:
+        """A folder that is new, or holds an unfinished run with these settings.
+
+        The default name follows from the settings, so that the same command resumes.
+        """
+        if path is None:
+            digest = hashlib.sha256(json.dumps(settings.experiment).encode()).hexdigest()[:6]
+            name = f"{settings.model}-{settings.dataset}-{settings.method}-{digest}"
+            paths = (Path("runs", name + f"-{n}" * (n > 1)) for n in itertools.count(1))
+            path = next(path for path in paths if not cls(path).finished.exists())
+        folder = cls(path)
+        if folder.finished.exists():
+            raise InputError(f"{path} holds a finished run: choose another --out")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
+        if not folder.record.exists() and (folder.weights.exists() or folder.metrics.exists()):
+            raise InputError(f"{path} holds files that are not of a run: choose another --out")
+        return folder
+
+    def begin(self, settings: Settings, workers: int, steps: int) -> None:
+        """Start the record, or cut it back to the step that the run resumes from."""
+        self.write(settings, workers, None)
+        lines = self.metrics.read_text("utf-8").splitlines(True) if self.metrics.exists() else []
+        kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= steps]
+        self.metrics.write_text("".join(kept), "utf-8")
+
+    def log(self, row: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def write(self, settings: Settings, workers: int, result: dict[str, Any] | None) -> None:
+        record = {"format": FORMAT, "workers": workers, "settings": asdict(settings)}
+        self.record.write_text(json.dumps(record | {"result": result}, indent=2) + "\n", "utf-8")
