@@ -13,7 +13,7 @@ from functools import cache
 from thinwire.errors import ThinwireError
 from thinwire.lab.emulator.kernel import TOOLS, tool
 from thinwire.lab.emulator.layout import Layout, address, lay_out, switched
-from thinwire.lab.launch import GRACE, Job, check_command, run_environment, supervise
+from thinwire.lab.launch import GRACE, RELAY, Job, check_command, run_environment, supervise
 from thinwire.route.topology import Topology
 
 MASTER_PORT = 29500  # Always free, in a new namespace.
