@@ -22,7 +22,7 @@ MIN_SCALE, MAX_SCALE = 1 << 4, (127 + 90) << 4  # No product with a level overfl
 HEADER_BITS = 32  # What a message costs before its first run, about.
 
 # The columns of `Quantised.runs`. STEP is 0 for a run with no levels.
-BLOCK, FIRST, END, BASE, STEP, GAP_K, LEVEL_K = range(7)
+BLOCK, FIRST, END, BASE, STEP, GAP_K, LEVEL_K, BITS = range(8)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _quantise(
     decoded: np.ndarray,
     levels: np.ndarray,
 ) -> tuple[np.ndarray, int, int]:
-    runs = np.empty((2 * len(lo), 7), np.int64)
+    runs = np.empty((2 * len(lo), 8), np.int64)
     used, bits, bases, first_run = 0, 0, 0, 0
     for b in range(len(lo)):
         while first_run < len(tensor) and tensor[first_run] < block_tensor[b]:
@@ -152,16 +152,16 @@ def _quantise(
             floor, unit = from_scale(base), from_scale(step)
             for j in range(first, end):
                 decoded[j] = math.copysign(floor + levels[j] * unit, value[j])
-            bits += code_length(count - 1, 2, 0) + gap_bits + count + 1 + level_bits
-            if step:
-                bits += code_length(level_k, 0, 0) + code_length(fold(step - base), 3, 0)
             row = runs[used]
+            row[BITS] = code_length(count - 1, 2, 0) + gap_bits + count + 1 + level_bits
+            if step:
+                row[BITS] += code_length(level_k, 0, 0) + code_length(fold(step - base), 3, 0)
             row[BLOCK], row[FIRST], row[END], row[BASE] = b, first, end, base
             row[STEP], row[GAP_K], row[LEVEL_K] = step, gap_k, level_k
             used, bases = used + 1, bases + base
     reference, last = bases // max(used, 1), -1
     for r in range(used):
-        bits += code_length(fold(runs[r, BASE] - reference), 1, 0)
-        bits += code_length(fold(runs[r, BLOCK] - last - 1), 0, 0)
-        last = runs[r, BLOCK]
+        runs[r, BITS] += code_length(fold(runs[r, BASE] - reference), 1, 0)
+        runs[r, BITS] += code_length(fold(runs[r, BLOCK] - last - 1), 0, 0)
+        last, bits = runs[r, BLOCK], bits + runs[r, BITS]
     return runs[:used], reference, bits

@@ -75,6 +75,8 @@ class Recipe:
         images = self._data.normalise(train.images[index].to(settings.device))
         if augment:
             images = _augmented(images, (settings.seed, first), flip=settings.dataset == "cifar10")
+        # Convolutions are a fifth quicker on a CPU in this layout.
+        images = images.contiguous(memory_format=torch.channels_last)
         return images, train.labels[index].to(settings.device)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from thinwire.net.mesh import Mesh
 from thinwire.net.message import Key, Kind
 
+_ALL_PAIRS = 8  # Larger groups gather through node 0: one more hop, but far fewer messages.
+
 
 class Group:
     """Nodes 0 to `size` - 1 of a mesh. Groups on one mesh differ in `channel`."""
@@ -33,7 +35,19 @@ class Group:
 
     def gather(self, value: Any = None) -> list[Any]:
         """Every member's value, through JSON. No member returns before all have called."""
-        return [json.loads(bytes(data)) for data in self.gather_bytes(json.dumps(value).encode())]
+        text = json.dumps(value).encode()
+        if self.size <= _ALL_PAIRS:
+            return [json.loads(bytes(data)) for data in self.gather_bytes(text)]
+        self._count += 1
+        mesh = self.mesh
+        if self.node:
+            mesh.send(0, self._key(self.node), text)
+            return json.loads(bytes(mesh.mailbox.take([self._key(0)])[0].payload))
+        messages = mesh.mailbox.take([self._key(node) for node in self._others])
+        text = b"[%s]" % b",".join([text, *(message.payload for message in messages)])
+        for node in self._others:
+            mesh.send(node, self._key(0), text)
+        return json.loads(text)
 
     def pass_along(self, chain: Sequence[int], data: memoryview) -> None:
         """Copy the first node's `data` into that of the others, each of which feeds the next.

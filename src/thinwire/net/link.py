@@ -94,7 +94,7 @@ class Link:
 
     def _emit(self, flags: int, number: int, parts: Parts) -> None:
         frame = b"".join((_HEADER.pack(flags, number % _WRAP, self._expected), *parts))
-        self.spoke = time.monotonic()
         if self._transport.send(self.peer, frame):
+            self.spoke = time.monotonic()
             self.bytes_sent += len(frame)
             self._owed_frames = self._owed_bytes = 0

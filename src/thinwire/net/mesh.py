@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from functools import partial
 from thinwire.errors import FrameError, PeerLost, ThinwireError
 from thinwire.net.link import Link
 from thinwire.net.mailbox import Mailbox
-from thinwire.net.message import NO_TREE, Assembler, Key, Kind, Message, Piece
+from thinwire.net.message import MAX_PIECE, NO_TREE, Assembler, Key, Kind, Message, Piece
 from thinwire.net.routing import Edge, Routing
 from thinwire.net.transport import Transport
 
@@ -169,7 +170,9 @@ class Mesh:
     def _cut(
         self, key: Key, mark: int, tree: int, payload: bytes | memoryview, start: int, end: int
     ) -> list[Piece]:
-        data, count = memoryview(payload), max(-((start - end) // self.routing.piece_bytes), 1)
+        routes = self.routing if tree == NO_TREE else self.routing.branch(tree)
+        most = min(routes.piece_bytes, MAX_PIECE)
+        data, count = memoryview(payload), max(math.ceil((end - start) / most), 1)
         ends = [start + (end - start) * i // count for i in range(count + 1)]
         return [
             Piece(key, mark, self.node, tree, ends[i], len(data), data[ends[i] : ends[i + 1]])
@@ -257,7 +260,7 @@ class Mesh:
         now, pulse = time.monotonic(), self.timeout / 16
         if not self.edges:
             for link in self.links.values():
-                if link.heard is None:
+                if link.heard is None and now - link.spoke > 0.25:
                     link.beat(ask=True)
             return 0.02
         present = [link for peer, link in self.links.items() if peer not in self.mailbox.left]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from thinwire.errors import FrameError
-from thinwire.net.message import MAX_PIECE
 
 Edge = tuple[int, int]
 
@@ -18,6 +17,7 @@ class Branch:
     """One node's part in a tree."""
 
     children: tuple[int, ...]
+    piece_bytes: int
     direct: bool  # Whether its edges are real links, and not just wherever the best path goes.
 
 
@@ -27,11 +27,8 @@ class Routing:
 
     next_hop: Mapping[int, int]
     branches: Sequence[Branch] = ()
-    piece_bytes: int = 16384
+    piece_bytes: int = 16384  # For what follows no tree.
     windows: Mapping[int, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.piece_bytes = min(self.piece_bytes, MAX_PIECE)
 
     def branch(self, tree: int) -> Branch:
         if tree >= len(self.branches):

@@ -69,4 +69,5 @@ class _Alone(Sync):
         self._ledger.steps += 1
 
     def finish(self) -> None:
+        super().finish()
         stepping.stop_listening(self)

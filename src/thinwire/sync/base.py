@@ -22,6 +22,7 @@ class Sync:
 
     rank: int = 0
     world_size: int = 1
+    finished: bool = False
     group: Group | None = None
 
     def __init__(self, model: nn.Module, ledger: Ledger) -> None:
@@ -34,6 +35,7 @@ class Sync:
 
         Every rank calls it. One that gets here early goes on relaying until all have.
         """
+        self.finished = True
 
     def skip(self) -> None:
         """Say that this rank takes no optimizer step this time, while others may."""

@@ -9,7 +9,6 @@ import torch
 
 from thinwire.net.collective import Group
 from thinwire.sync.align import average
-from thinwire.sync.notes import Notes, said
 from thinwire.sync.rounds import Rounds
 
 _FLUSH_RATIO = 32 / 5  # Five bits a weight deliver 99.8% of a normal residual's energy.
@@ -29,17 +28,9 @@ def conclude(
     """
     replica, entered = rounds.replica, rounds.count
     rounds.checking = False  # A rank that has loaded weights is out of step until the end.
-    heed = rounds.on_landed
-    finished: set[int] = set()
-
-    def on_landed(notes: Notes) -> None:
-        finished.update(said(notes, "done"))
-        heed(notes)
-
-    rounds.on_landed = on_landed
     rounds.land()
-    while len(finished) < group.size:
-        rounds.send(None, {} if group.node in finished else {"done": True})
+    while len(rounds.finished) < group.size:
+        rounds.send(None, {} if group.node in rounds.finished else {"done": True})
         rounds.land()
 
     cards = group.gather([entered, sorted(pinned), sorted(loaded)])
@@ -59,7 +50,7 @@ def conclude(
     replica.show(everything)
     if not rounds.agenda.lossless or any(group.gather(bool(replica.passes.errors.any()))):
         replica.accumulate(replica.holding())
-        rounds.flush(min(_FLUSH_RATIO, 4 * replica.size / _FLUSH_BYTES))
+        rounds.flush(min(_FLUSH_RATIO, rounds.agenda.round_ratio, 4 * replica.size / _FLUSH_BYTES))
         rounds.land()
 
     # A rank that stopped early has not seen the later weights, let alone clamped them.

@@ -62,10 +62,6 @@ class GradientSync(Joined):
         self._largest: dict[int, torch.Tensor] = {}  # For each gradient that has come.
         self._overflowed = False
 
-    @property
-    def finished(self) -> bool:
-        return self._over
-
     def _make_replica(self) -> Replica:
         zeros = {
             name: torch.zeros(p.shape, dtype=torch.float32, device=p.device)
@@ -130,7 +126,7 @@ class GradientSync(Joined):
         note: Note = {"overflow": True} if self._overflowed else {}
         if number == 0:
             if self.rank == 0:
-                note |= self._pacer.propose(rounds.counts, ())
+                note |= self._pacer.propose(rounds.usage[1], ())
             if rounds.count % CHECK_EVERY == 0:
                 note["checksum"] = checksum(rounds.checked())
         quantised = None
@@ -193,7 +189,7 @@ class GradientSync(Joined):
 
     def finish(self) -> None:
         """Residual gradients have no optimizer step left to take them, and are dropped."""
-        if not self._over:
+        if not self.finished:
             with self._rounds.failing_together():
                 self._agree_on_the_rest(source=0)
             self._close(None)

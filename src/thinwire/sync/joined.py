@@ -28,7 +28,7 @@ from thinwire.sync.replica import Replica, storage_of
 from thinwire.sync.rounds import Rounds
 from thinwire.sync.startup import as_failure, closing_on_error, join
 
-owners: dict[int, Sync] = {}
+owners: dict[int, Joined] = {}
 """For each parameter's id, the `Sync` that is keeping it in step."""
 
 
@@ -50,7 +50,9 @@ class Joined(Sync):
         self.rank, self.world_size, self._options = seat.rank, seat.workers, options
         self._undo, self._trained = ExitStack(), dict(trained)
         self._spare: dict[str, torch.Tensor] = {}
-        self._over = False
+        for owner in {owners[id(tensor)] for tensor in trained.values() if id(tensor) in owners}:
+            if owner._rounds.failure:  # Until now it was kept, so that its state could be saved.
+                owner._close(0)
         if taken := [name for name, tensor in trained.items() if id(tensor) in owners]:
             raise InputError(f"{taken[0]} is attached already: call finish() on its Sync first")
         everything = self._everything()
@@ -112,7 +114,7 @@ class Joined(Sync):
         state = saved.empty(self.rank, self.world_size, share, self._ledger.steps)
         state["holds"] = self._holds
         state["controllers"] = [saved.controller_state(c.controller) for c in self._compressors()]
-        if not self._over or self._rounds.failure:
+        if not self.finished or self._rounds.failure:
             state |= saved.capture(self._rounds)
             for name, e in self._spare.items():
                 state["tensors"][name] = {"residual": e, "lead": 0 * e, "edits": 0, "checksum": 0}
@@ -120,7 +122,7 @@ class Joined(Sync):
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         first, adopted = saved.sort_out(state, self.rank)
-        if self._over:
+        if self.finished:
             raise ThinwireError("this Sync has finished: attach again, and load into the new one")
         tensors = {name: storage_of(t) for name, t in self._everything().items()}
         for each in adopted:
@@ -136,7 +138,9 @@ class Joined(Sync):
         """Average what rounds do not carry, where it has changed. Then match the source."""
         group, everything = self._group, self._everything()
         # A buffer that only some ranks have made is theirs alone.
-        rest = {name: everything[name] for name in self._at_start if name not in self._trained}
+        rest = {
+            n: t for n, t in everything.items() if n in self._at_start and n not in self._trained
+        }
         inexact = {n: t for n, t in rest.items() if t.is_floating_point() or t.is_complex()}
         odd = differences(group, list(inexact.values()), source)
         names = [name for name, ranks in zip(inexact, odd, strict=True) if ranks]
@@ -156,14 +160,14 @@ class Joined(Sync):
         return self.group
 
     def _close(self, rounds: int | None) -> None:
-        self._over = True
+        self.finished = True
         try:
             self._mesh.close(rounds)
         finally:
             self._undo.close()
 
     def _abandon(self, error: BaseException) -> None:
-        if not self._over:
+        if not self.finished:
             with suppress(ThinwireError), self._rounds.failing_together():
                 raise as_failure(self._mesh, error)
             self._mesh.close(0)

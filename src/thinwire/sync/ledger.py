@@ -6,7 +6,6 @@ import json
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
@@ -29,9 +28,7 @@ class Ledger:
         self._events: deque[Event] = deque(maxlen=KEPT_EVENTS if timeline else 0)
         self._epoch = time.time() - time.perf_counter()
         self._busy_until = time.perf_counter()
-        self._overlaps: deque[tuple[int, list[float], list[float], float]] = deque(
-            maxlen=KEPT_STEPS
-        )
+        self._overlaps: deque[dict[str, float]] = deque(maxlen=KEPT_STEPS)
         self._round = 0
         self._arrivals: list[float] = []
         self._needs: list[float] = []
@@ -72,7 +69,8 @@ class Ledger:
             transfers = [b - a for a, b in pairwise(self._arrivals)]
             ops = [max(b - a, 0.0) for a, b in pairwise([*self._needs, self.clock()])]
             makespan = time.perf_counter() - self._arrivals[0]
-            self._overlaps.append((self.steps, transfers, ops, makespan))
+            found = vars(efficiency(transfers, ops, makespan))
+            self._overlaps.append({"step": self.steps, "transfers": len(transfers), **found})
         self._arrivals = []
 
     def summary(self) -> dict[str, Any]:
@@ -84,10 +82,7 @@ class Ledger:
         }
 
     def overlaps(self) -> list[dict[str, float]]:
-        return [
-            {"step": step, "transfers": len(transfers), **asdict(efficiency(transfers, ops, m))}
-            for step, transfers, ops, m in self._overlaps
-        ]
+        return list(self._overlaps)
 
     def timeline(self) -> list[Event]:
         """The events, on the wall clock."""

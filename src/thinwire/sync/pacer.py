@@ -66,7 +66,7 @@ class Pacer:
             self.first_uses = {}
         self._due |= _is_reviewed(step)
 
-    def propose(self, counts: np.ndarray, unproved: Collection[int]) -> Note:
+    def propose(self, tensor_bytes: np.ndarray, unproved: Collection[int]) -> Note:
         note: Note = {}
         if not self._due:
             return note
@@ -79,7 +79,11 @@ class Pacer:
             latest = self._traces[-1]
             gaps = {t: min(trace.get(t, math.inf) for trace in self._traces) for t in latest}
             gaps = dict.fromkeys(sorted(unproved), 0.0) | gaps
-            sizes = counts if len(counts) == len(agenda.sizes) and counts.any() else agenda.sizes
+            sizes = (
+                tensor_bytes
+                if len(tensor_bytes) == len(agenda.sizes) and tensor_bytes.any()
+                else agenda.sizes
+            )
             groups = self._groups(gaps, sizes, order)
             if groups != agenda.groups:
                 note["order"] = [_ranges(group) for group in groups]

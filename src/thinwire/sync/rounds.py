@@ -12,7 +12,7 @@ import torch
 
 from thinwire.compress import wire
 from thinwire.compress.compressor import Compressor
-from thinwire.compress.quantise import Quantised
+from thinwire.compress.quantise import BITS, BLOCK, Quantised
 from thinwire.compress.residual import deviations, entropy
 from thinwire.compress.rules import EntropyRule
 from thinwire.errors import ThinwireError
@@ -54,9 +54,11 @@ class Rounds:
         self.compressor, self.ledger, self.mesh = compressor, ledger, exchange.mesh
         self.on_landed: Callable[[Notes], None] = lambda notes: None
         self.count = 0
+        self.finished: set[int] = set()
+        """The ranks that have called `finish`, and now only relay and apply."""
         self.flight: Flight | None = None
-        self.counts = np.zeros(len(replica.sizes))
-        """How many entries of each tensor the last message held."""
+        self.usage = np.zeros((2, len(replica.sizes)))
+        """For each tensor, the entries and the bytes that it had in the last message."""
         self.checking = True
         self.checked: Callable[[], Sequence[torch.Tensor]] = lambda: [replica.passes.shared]
         """What must be the same on all ranks between rounds."""
@@ -94,11 +96,11 @@ class Rounds:
 
     def flush(self, ratio: float) -> None:
         """Send the round that leaves the least behind, whatever the run's rule is."""
-        usual, counts, self.compressor = self.compressor, self.counts, Compressor(EntropyRule())
+        usual, usage, self.compressor = self.compressor, self.usage, Compressor(EntropyRule())
         try:
             self.send(ratio, {})
         finally:
-            self.compressor, self.counts = usual, counts
+            self.compressor, self.usage = usual, usage
 
     def begin(self) -> Flight:
         """Open the next round, whose transfers `emit` then sends."""
@@ -119,7 +121,7 @@ class Rounds:
         if not flight.sent:
             self.ledger.round_began(flight.number)
             if not empty:
-                self.counts = np.zeros(len(self.replica.sizes))
+                self.usage = np.zeros((2, len(self.replica.sizes)))
         for slot in range(len(flight.sent), end):
             transfer = program.transfers[slot]
             message: bytes | memoryview = wire.EMPTY
@@ -128,7 +130,8 @@ class Rounds:
             elif not empty:
                 message, values = wire.dense_message(transfer.blocks.size)
                 passes.drain(transfer.blocks, values)
-                self.counts[transfer.blocks.tensor] += transfer.blocks.hi - transfer.blocks.lo
+                sizes = transfer.blocks.hi - transfer.blocks.lo
+                self.usage[:, transfer.blocks.tensor] += sizes, 4 * sizes
             self.exchange.post(program, flight.number, slot, message, note)
             flight.sent.append(message)
             note = {}
@@ -136,7 +139,9 @@ class Rounds:
         if quantised is not None:
             entries = quantised.entries
             passes.add([(entries, -1.0)], program.blocks, shared=False)
-            self.counts += np.bincount(entries.tensor, entries.counts, len(self.counts))
+            np.add.at(self.usage[0], entries.tensor, entries.counts)
+            runs = quantised.runs
+            np.add.at(self.usage[1], program.blocks.tensor[runs[:, BLOCK]], runs[:, BITS] / 8)
 
     def land(self, tensor: int | None = None) -> list[int]:
         """Apply the round in flight: as far as `tensor` needs, or all of it.
@@ -165,6 +170,7 @@ class Rounds:
             self.ledger.spent("apply", since)
         if flight.applied == len(program.transfers):
             self.flight = None
+            self.finished.update(said(flight.notes, "done"))
             self.on_landed(flight.notes)
         return done
 
@@ -179,12 +185,13 @@ class Rounds:
         """What the last round saw in each tensor."""
         replica = self.replica
         sigma = deviations(replica.passes.residual)[1]
-        density = self.counts / np.maximum(replica.sizes[: len(self.counts)], 1)
+        counts, sizes = self.usage
+        density = counts / np.maximum(replica.sizes[: len(counts)], 1)
         thresholds = np.zeros(len(sigma))
         if not self.agenda.lossless:
             thresholds[: len(self.compressor.thresholds)] = self.compressor.thresholds
-        rows = zip(replica.names, sigma, entropy(sigma), thresholds, density, strict=False)
-        keys = "sigma", "entropy", "threshold", "density"
+        rows = zip(replica.names, sigma, entropy(sigma), thresholds, density, sizes, strict=False)
+        keys = "sigma", "entropy", "threshold", "density", "bytes"
         return {name: dict(zip(keys, map(float, row), strict=True)) for name, *row in rows}
 
     def _verify(self, number: int, sums: dict[int, int]) -> None:

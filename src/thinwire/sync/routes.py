@@ -15,6 +15,9 @@ from thinwire.route.topology import Topology
 from thinwire.sync.options import Options
 
 _NOMINAL_RATE = 10e6  # Of the even network that stands in where timing must not matter.
+_LAST_RESORT = 1e-6  # The rate given to pairs that can talk, but that the topology does not join.
+_PIECE_SECONDS = 0.004
+_LARGE = 10**7  # Bytes. On an even network, a merge for this many sends just what a ring does.
 _LEAST_CUT = 200  # Bytes. A smaller part of a message is not worth a header of its own.
 _PIECE = 4096  # Paths are the quickest for a piece of about this size.
 
@@ -77,15 +80,19 @@ class Routes:
         costs = {(a, b): _PIECE / rate + latency + 1e-4 for a, b, rate, latency in self.hops}
         next_hop = dict(enumerate(next_hops(len(self.names), costs)[node].tolist()))
         me = self.names[node]
+        plan = self.multicast or self.merge
+        assert plan is not None
+        # A merge sums whole chunks, so on quick links it has no use for small pieces.
+        slowest = min(rate for _, _, rate, _ in self.hops if rate > _LAST_RESORT)
+        bulk = max(plan.piece_bytes, int(slowest * _PIECE_SECONDS))
         branches = [
             Branch(
                 tuple(self.number[b] for a, b in tree.edges if a == me),
-                number not in self.merge_trees or self.merge_follows_links,
+                bulk if tree.up else plan.piece_bytes,
+                not tree.up or self.merge_follows_links,
             )
-            for number, tree in enumerate(self.trees)
+            for tree in self.trees
         ]
-        plan = self.multicast or self.merge
-        assert plan is not None
         # Where others' pieces share a link with ours, little is kept in flight, so that the
         # schedule's order holds. It must still cover the wait for an acknowledgement.
         shared = {
@@ -99,7 +106,7 @@ class Routes:
             for a, b, rate, latency in self.hops
             if a == node and b in shared
         }
-        return Routing(next_hop, branches, plan.piece_bytes, windows)
+        return Routing(next_hop, branches, bulk, windows)
 
 
 def choose_routes(
@@ -124,8 +131,10 @@ def choose_routes(
     # Multicast must never send more than a dense ring all-reduce would.
     if pattern == "auto" and (network.named("server") or ratio < workers / 2):
         pattern = "merge"
-    chosen = make_plan(basis, size, pattern)
     merge_bytes = size
+    if ratio == 1 and pattern == "merge" and not trusted and size > 1000 * workers:
+        size = max(size, _LARGE)
+    chosen = make_plan(basis, size, pattern)
     if chosen.pattern == "merge":
         merge = chosen
     else:
@@ -148,9 +157,8 @@ def choose_routes(
     if not trusted and merge is not None:
         lossy *= _NOMINAL_RATE / 8 / min((hop[2] for hop in hops), default=math.inf)
     lossless = dense_bytes * (byte_seconds(merge, merge_bytes) if merge and multicast else lossy)
-    # Pairs that the topology does not join, but that can talk, serve as a last resort.
     known = {hop[:2] for hop in hops}
-    hops += [(a, b, 1e-3, 0.0) for a, b in sorted(talking) if (a, b) not in known]
+    hops += [(a, b, _LAST_RESORT, 0.0) for a, b in sorted(talking) if (a, b) not in known]
     return Routes(
         names, chosen.pattern, multicast, merge, trusted, merge_bytes, hops, lossy, lossless
     )

@@ -112,7 +112,7 @@ class UpdateSync(Joined):
             self._count_step(moved=True)
 
     def skip(self) -> None:
-        if not self._over:
+        if not self.finished:
             self._end_pass()
             with self._working():
                 self._count_step(moved=False)
@@ -168,7 +168,7 @@ class UpdateSync(Joined):
             self._land()
             note, self._note = self._note, {}
             if self.rank == 0:
-                note |= self._pacer.propose(self._rounds.counts, self._gate.unproved)
+                note |= self._pacer.propose(self._rounds.usage[1], self._gate.unproved)
             if self._before:
                 note["new"] = list(self._before)
             if not moved and every > 1:
@@ -270,14 +270,14 @@ class UpdateSync(Joined):
 
     def state_dict(self) -> saved.State:
         self._land()
-        if not (self._over or self._showing_shared or self._rounds.failure):
+        if not (self.finished or self._showing_shared or self._rounds.failure):
             with self._working():
                 self._absorb()
         return super().state_dict() | {"gain": asdict(self._gain)}
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         self._refuse_if_showing("sync.load_state_dict()")
-        if not self._over:
+        if not self.finished:
             self._land()
             with self._working():
                 self._absorb()
@@ -287,7 +287,7 @@ class UpdateSync(Joined):
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        if self._over or self._showing_shared:
+        if self.finished or self._showing_shared:
             yield
             return
         self._land()
@@ -303,7 +303,7 @@ class UpdateSync(Joined):
             raise ThinwireError(f"{what} cannot be called inside `with sync.shared()`")
 
     def finish(self) -> None:
-        if self._over:
+        if self.finished:
             return
         self._refuse_if_showing("finish()")
         with self._working():

@@ -38,7 +38,9 @@ def emulate(
         own = shared | {"THINWIRE_NODE": name}
         if name in topology.workers:
             words = [str(word) for word in command]
-            jobs.append(Job(f"rank {rank}", words, own | {"RANK": str(rank)}))
+            jobs.append(
+                Job(f"rank {rank}", words, own | {"RANK": str(rank), "GROUP_RANK": str(rank)})
+            )
         else:
             jobs.append(Job(f"relay {name!r}", RELAY, own, service=True))
     return _run_hub(layout, jobs)

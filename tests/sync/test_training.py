@@ -1,0 +1,259 @@
+"""The arithmetic of a run: what arrives, and that all ranks end the same."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import thinwire
+from tests.loops import agreed, dense, fit, flat, loss_of, mlp, noise, push, seeded, sgd, trained
+from thinwire.lab.simulate import simulate
+
+
+@pytest.mark.parametrize("pattern", ["auto", "multicast"])
+def test_lossless_rounds_are_dense_training(pattern):
+    result = agreed(simulate(3, trained(20, ratio=1, pattern=pattern)))
+    torch.testing.assert_close(result, dense(mlp(), 3, 20), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"ratio": 2},
+        {"ratio": 10_000},
+        {"ratio": 30, "rule": "paper"},
+        {"rule": thinwire.PaperRule(gamma=0.002)},
+        {"ratio": 30, "rule": "topk"},
+        {"ratio": 30, "pattern": "merge"},
+        {"ratio": 30, "late": True},
+        {"ratio": 30, "sync_every": 3},
+        {"ratio": 1, "sync_every": 3},
+        {"ratio": 1, "late": True},
+    ],
+    ids=str,
+)
+def test_all_movement_arrives_and_ranks_agree(options):
+    result, start = agreed(simulate(3, trained(20, loss=push, **options))), flat(mlp())
+    expected = dense(mlp(), 3, 20, push)
+    assert (result - expected).square().sum() < 0.01 * (expected - start).square().sum()
+
+
+def test_finish_delivers_99_percent_of_the_residuals_energy():
+    def script(me):
+        model = mlp(width=256)
+        optimizer = sgd(model)
+        with me.attach(model, optimizer, ratio=300) as sync:
+            fit(model, optimizer, me.rank, 20)
+            with sync.shared():
+                before = flat(model)
+            entries = sync.state_dict()["tensors"].values()
+        return flat(model) - before, torch.cat(
+            [(e["residual"] - e["lead"]).view(-1) for e in entries]
+        )
+
+    moved, residuals = zip(*simulate(2, script), strict=True)
+    owed = sum(residuals) / 2
+    assert (agreed(moved) - owed).square().sum() < 0.01 * owed.square().sum()
+
+
+@pytest.mark.parametrize(
+    "kind", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "NAdam", "RAdam", "Rprop"]
+)
+def test_any_optimizer_learns(kind):
+    def script(me):
+        model = mlp()
+        lr = {"SGD": 0.1, "Adadelta": 1.0, "RAdam": 0.02, "Adagrad": 0.01}.get(kind, 0.002)
+        optimizer = getattr(torch.optim, kind)(model.parameters(), lr=lr)
+        with me.attach(model, optimizer, ratio=30):
+            fit(model, optimizer, me.rank, 40)
+        return loss_of(model, 9, 99).detach()
+
+    assert agreed(simulate(2, script)) < 0.6 * loss_of(mlp(), 9, 99)
+
+
+def test_adam_moves_as_far_as_it_would_on_the_mean_gradient():
+    def adam(model):
+        return torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.5)
+
+    start, expected = flat(mlp()), dense(mlp(), 4, 60, push, adam)
+    result = agreed(simulate(4, trained(60, optimizer=adam, loss=push, ratio=1)))
+    assert (result - expected).norm() < 0.3 * (expected - start).norm()
+    assert 0.85 < (result - start).norm() / (expected - start).norm() < 1.15
+
+
+def test_adam_on_equal_batches_is_left_alone():
+    def same(model, _, step):
+        return loss_of(model, 0, step)
+
+    def adam(model):
+        return torch.optim.AdamW(model.parameters())
+
+    result = agreed(simulate(2, trained(10, optimizer=adam, loss=same, ratio=1)))
+    torch.testing.assert_close(result, dense(mlp(), 1, 10, same, adam), atol=1e-5, rtol=0)
+
+
+def test_weights_set_each_ranks_share():
+    def script(me):
+        return trained(3, loss=push, ratio=1, weight=1 + 2 * me.rank)(me)
+
+    expected = dense(mlp(), 2, 3, lambda m, rank, step: (0.5 + rank) * push(m, rank, step))
+    torch.testing.assert_close(agreed(simulate(2, script)), expected)
+
+
+@pytest.mark.parametrize("options", [{"ratio": 30}, {"ratio": 30, "sync_every": 4}], ids=str)
+def test_stats_count_real_bytes(options):
+    def script(me):
+        model = mlp()
+        optimizer = sgd(model)
+        sync = me.attach(model, optimizer, **options)
+        fit(model, optimizer, me.rank, 24)
+        return sync.stats()
+
+    stats = simulate(2, script)[0]
+    assert stats["steps"] == 24
+    assert stats["ratio"] == pytest.approx(30, rel=0.05)
+    assert stats["encoded_bytes"] == pytest.approx(24 * 4 * len(flat(mlp())) / stats["ratio"])
+    assert stats["bytes_sent"] > stats["encoded_bytes"]
+    layer = stats["layers"]["4.weight"]
+    assert layer["entropy"] == pytest.approx(0.5 * np.log(2 * np.pi * np.e * layer["sigma"] ** 2))
+    assert layer["threshold"] > 0 and 0 < layer["density"] <= 1
+
+
+def test_automatic_ratio_is_agreed_and_explained():
+    def script(me):
+        model = mlp()
+        optimizer = sgd(model)
+        sync, chosen = me.attach(model, optimizer), []
+        for step in range(8):
+            fit(model, optimizer, me.rank, [step])
+            chosen.append(sync.stats()["target_ratio"])
+        return chosen, sync.stats()["reason"]
+
+    first, second = simulate(2, script)
+    assert first == second
+    assert all(1 <= ratio <= 100 for ratio in first[0])
+    assert "s step" in first[1]
+
+
+@pytest.mark.parametrize("batches", [(2, 5, 5), (5, 0, 3)])
+@pytest.mark.parametrize("ratio", [1, 30])
+def test_ranks_with_unequal_batches(batches, ratio):
+    def small():
+        return mlp(width=8)
+
+    def script(me):
+        return trained(batches[me.rank], small, plain, push, ratio=ratio)(me)
+
+    def plain(model):
+        return sgd(model, momentum=0)
+
+    expected = dense(small(), 3, 5, lambda m, r, s: push(m, r, s) * (s < batches[r]), plain)
+    torch.testing.assert_close(agreed(simulate(3, script)), expected)
+
+
+def test_sparse_embedding_equals_dense_training():
+    def build():
+        return seeded(lambda: nn.Embedding(50, 4, sparse=True))
+
+    def loss(model, rank, step):
+        return model(torch.tensor([rank, 10 + rank * step, 49])).square().sum()
+
+    result = agreed(simulate(2, trained(6, build, loss=loss, ratio=1)))
+    torch.testing.assert_close(result, dense(build(), 2, 6, loss))
+
+
+def test_heads_used_by_both_ranks_by_one_and_by_neither():
+    def build():
+        return seeded(lambda: nn.ModuleList([nn.Linear(30, 30), nn.Linear(30, 30)]))
+
+    def loss(model, rank, step):
+        second = step < 3 or (step < 6 and rank == 0)
+        return push(model[0], rank, step) + (push(model[1], rank, step) if second else 0)
+
+    def plain(model):
+        return sgd(model, momentum=0)
+
+    result = agreed(simulate(2, trained(9, build, plain, loss, ratio=50)))
+    torch.testing.assert_close(result, dense(build(), 2, 9, loss, plain))
+
+
+@pytest.mark.parametrize("rule", ["entropy", "paper", "topk"])
+def test_zero_updates_and_odd_parameters(rule):
+    def script(me):
+        model = nn.ParameterList([torch.ones(()), torch.ones(0), torch.ones(3, 50)])
+        optimizer = sgd(model, momentum=0)
+        with me.attach(model, optimizer, ratio=5, rule=rule) as sync:
+            for step, scale in enumerate([0, me.rank, 0, 1]):
+                optimizer.zero_grad()
+                (scale * push(model, me.rank, step)).backward()
+                optimizer.step()
+                layers = sync.stats()["layers"].values()
+                assert np.isfinite([list(layer.values()) for layer in layers]).all()
+        return flat(model)
+
+    expected = 1 - 0.025 * (noise(rank=1, step=1) + noise(rank=0, step=3) + noise(rank=1, step=3))
+    torch.testing.assert_close(agreed(simulate(2, script))[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_precisions_lose_only_the_optimizers_rounding(dtype):
+    def script(me):
+        model = mlp(width=16).to(dtype)
+        optimizer, moved = sgd(model), 0
+        with me.attach(model, optimizer, ratio=20):
+            for step in range(10):
+                optimizer.zero_grad()
+                loss_of(model, me.rank, step).backward()
+                before = flat(model).double()
+                after = []
+                hook = optimizer.register_step_post_hook(lambda *_, a=after: a.append(flat(model)))
+                optimizer.step()
+                hook.remove()
+                moved += after[0].double() - before
+        return flat(model), moved
+
+    results, moves = zip(*simulate(2, script), strict=True)
+    expected = flat(mlp(width=16).to(dtype)).double() + sum(moves) / 2
+    tolerance = max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(agreed(results).double(), expected, rtol=tolerance, atol=1e-6)
+
+
+def test_a_lone_process_just_trains():
+    model = mlp()
+    optimizer = sgd(model)
+    with thinwire.attach(model, optimizer, ratio=300) as sync:
+        fit(model, optimizer, 0, 5)
+        with sync.shared():
+            sync.load_state_dict(sync.state_dict())
+    assert (sync.rank, sync.world_size, sync.stats()["steps"]) == (0, 1, 5)
+    assert torch.equal(flat(model), dense(mlp(), 1, 5))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ratio": 0.5},
+        {"ratio": "fast"},
+        {"ratio": float("nan")},
+        {"ratio": True},
+        {"rule": "best"},
+        {"rule": thinwire.PaperRule},
+        {"pattern": "ring"},
+        {"weight": 0},
+        {"timeout": -1},
+        {"sync_every": 1.5},
+        {"schedule": "no"},
+        {"ration": 3},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(options):
+    model = mlp()
+    with pytest.raises(thinwire.InputError, match=next(iter(options))):
+        thinwire.attach(model, sgd(model), **options)
+
+
+def test_another_models_optimizer_is_refused():
+    with pytest.raises(thinwire.InputError, match="none of the model's parameters"):
+        thinwire.attach(mlp(), sgd(mlp()))
