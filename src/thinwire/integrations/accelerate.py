@@ -63,8 +63,8 @@ def carry_state(accelerator: Accelerator, sync: Sync) -> None:
         return RankFiles(Path(folder, name), sync, optimizers)
 
     def is_current() -> bool:
-        # A script may free the accelerator, or attach again, and go on to another training.
-        return syncs[places[0]] is sync and optimizers[0] in accelerator._optimizers
+        # A script may free the accelerator, and go on to train another model.
+        return optimizers[0] in accelerator._optimizers
 
     def save(models: Any, weights: Any, folder: str) -> None:
         if is_current():
@@ -76,10 +76,8 @@ def carry_state(accelerator: Accelerator, sync: Sync) -> None:
         # The hook knows the folder, but runs too soon: loading the weights clears a residual.
         with accelerator.register_load_state_pre_hook(lambda _, folder: opened.append(folder)):
             load_state(*args, **kwargs)
-        if is_current() and not getattr(sync, "_over", False):  # Then only the weights matter.
+        if is_current() and not sync.finished:  # After that, only the weights matter.
             files(opened[-1]).load()
 
-    syncs = vars(accelerator).setdefault("_thinwire_syncs", {})
-    syncs[places[0]] = sync
     accelerator.register_save_state_pre_hook(save)
     accelerator.load_state = load

@@ -50,7 +50,8 @@ class ThinwireCallback(*_BASES):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """The spawning strategies pickle their callbacks, even after a `fit`."""
-        return vars(ThinwireCallback(**self._options))
+        idle = {"_undo": ExitStack(), "_validation": ExitStack(), "_running": None, "sync": None}
+        return vars(self) | idle
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._undo.close()

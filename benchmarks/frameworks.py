@@ -1,0 +1,240 @@
+"""What each integration sends, and what it adds to a step: a ResNet-8 on two ranks at ratio 100.
+
+    python benchmarks/frameworks.py bytes
+    python benchmarks/frameworks.py time
+
+`bytes` reads the interfaces' counters on an emulated network, beside each framework's own DDP.
+`time` runs unshaped, in turns, beside each framework with no exchange at all. A framework's
+"added" time is what thinwire costs there, less what it costs in a plain loop, as a share of the
+plain loop's step. Lightning and the Trainer log to TensorBoard every 50 steps.
+"""
+
+import argparse
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import thinwire
+from thinwire.lab.emulator import emulate, switched
+from thinwire.lab.launch import run_local
+from thinwire.lab.models import build_model
+
+RATIO, BATCH, WARM_UP, LOG_EVERY = 100, 32, 20, 50
+
+
+class Task(nn.Module):
+    """Gives the loss, and reads `meter` as each step begins."""
+
+    def __init__(self, meter):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.meter, self.marks = build_model("resnet8", 3, 32), meter, []
+
+    def forward(self, images, labels):
+        self.marks.append(self.meter())
+        return {"loss": nn.functional.cross_entropy(self.net(images), labels)}
+
+    def optimizer(self):
+        return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)
+
+
+def examples(count):
+    """Random ones: the rate controller holds the ratio whatever they show."""
+    images, labels = torch.randn(1024, 3, 32, 32), torch.randint(10, (1024,))
+    return [{"images": images[i % 1024], "labels": labels[i % 1024]} for i in range(count)]
+
+
+def loop(task, rows, way, folder, hook=False):
+    model = DistributedDataParallel(task) if way == "ddp" or (hook and way != "none") else task
+    optimizer, sync = task.optimizer(), None
+    if way == "thinwire":
+        join = thinwire.register if hook else partial(thinwire.attach, optimizer=optimizer)
+        sync = join(model, ratio=RATIO)
+    for batch in DataLoader(rows[dist.get_rank() :: 2], BATCH):
+        optimizer.zero_grad()
+        model(**batch)["loss"].backward()
+        optimizer.step()
+    if sync:
+        sync.finish()
+
+
+def with_lightning(task, rows, way, folder):
+    import lightning
+
+    from thinwire.integrations.lightning import ThinwireCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.task = task
+
+        def training_step(self, batch, _):
+            return self.task(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return task.optimizer()
+
+    logging.disable(logging.INFO)
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    os.environ["NODE_RANK"] = str(dist.get_rank() // devices)
+    place = {"strategy": "ddp", "devices": devices, "num_nodes": 2 // devices}
+    lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        callbacks=[ThinwireCallback(ratio=RATIO)] * (way == "thinwire"),
+        default_root_dir=folder,
+        log_every_n_steps=LOG_EVERY,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **({"devices": 1} if way == "none" else place),
+    ).fit(Module(), DataLoader(rows[::2] if way == "none" else rows, BATCH))
+
+
+def with_trainer(task, rows, way, folder):
+    from transformers import Trainer, TrainingArguments
+
+    from thinwire.integrations.transformers import ThinwireCallback
+
+    os.environ["TENSORBOARD_LOGGING_DIR"] = folder
+    settings = TrainingArguments(
+        folder,
+        use_cpu=True,
+        num_train_epochs=1,
+        per_device_train_batch_size=BATCH,
+        logging_steps=LOG_EVERY,
+        report_to="tensorboard",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    callbacks = [ThinwireCallback(ratio=RATIO)] * (way == "thinwire")
+    optimizers = task.optimizer(), None
+    trainer = Trainer(task, settings, None, rows, callbacks=callbacks, optimizers=optimizers)
+    if way == "none":
+        leave_unwrapped(trainer.accelerator)
+    with redirect_stdout(None):
+        trainer.train()
+
+
+def with_accelerate(task, rows, way, folder):
+    from accelerate import Accelerator
+
+    from thinwire.integrations.accelerate import prepare
+
+    accelerator, sync = Accelerator(cpu=True), None
+    parts = task, task.optimizer(), DataLoader(rows, BATCH)
+    if way == "none":
+        leave_unwrapped(accelerator)
+    if way == "thinwire":
+        model, optimizer, loader, sync = prepare(accelerator, *parts, ratio=RATIO)
+    else:
+        model, optimizer, loader = accelerator.prepare(*parts)
+    for batch in loader:
+        optimizer.zero_grad()
+        accelerator.backward(model(**batch)["loss"])
+        optimizer.step()
+    if sync:
+        sync.finish()
+
+
+def leave_unwrapped(accelerator):
+    accelerator.prepare_model = partial(accelerator.prepare_model, evaluation_mode=True)
+
+
+FRAMEWORKS = {
+    "attach": loop,
+    "register": partial(loop, hook=True),
+    "lightning": with_lightning,
+    "trainer": with_trainer,
+    "accelerate": with_accelerate,
+}
+
+
+def sent():
+    rows = (line.split() for line in Path("/proc/net/dev").read_text().splitlines())
+    return next(int(row[9]) for row in rows if row[0] == "eth0:")
+
+
+def measure(name, way, meter, steps):
+    """How far `meter` moves for each step once warm, and over the whole run: the ranks' mean."""
+    task = Task(meter)
+    rows = examples(2 * BATCH * (WARM_UP + steps + 1))
+    with tempfile.TemporaryDirectory() as folder:
+        dist.barrier()
+        start = meter()
+        FRAMEWORKS[name](task, rows, way, folder)
+        dist.barrier()
+    assert len(task.marks) == WARM_UP + steps + 1
+    moved = torch.tensor([(task.marks[-1] - task.marks[WARM_UP]) / steps, meter() - start])
+    dist.all_reduce(moved)
+    return (moved / 2).tolist()
+
+
+def count_bytes(args):
+    yield f"kB sent by a rank. The whole run has {WARM_UP + args.steps + 1} steps, start and end."
+    yield "            a step: DDP  thinwire   fewer   whole: DDP  thinwire   fewer"
+    for name in args.frameworks:
+        (usual, all_usual), (ours, all_ours) = (
+            measure(name, way, sent, args.steps) for way in ("ddp", "thinwire")
+        )
+        yield (
+            f"{name:11}{usual / 1e3:12.1f}{ours / 1e3:10.2f}{usual / ours:7.1f}x"
+            f"{all_usual / 1e3:13.0f}{all_ours / 1e3:10.0f}{all_usual / all_ours:7.1f}x"
+        )
+
+
+def time_steps(args):
+    names = list(dict.fromkeys(["attach", *args.frameworks]))
+    times = {(name, way): [] for name in names for way in ("none", "thinwire")}
+    for turn in range(args.repeats):
+        for case in list(times)[:: -1 if turn % 2 else 1]:
+            times[case].append(1e3 * measure(*case, time.perf_counter, args.steps)[0])
+    yield f"ms for a step: medians of {args.repeats} turns of {args.steps} steps."
+    yield f"{'':11}{'no exchange':>12}{'thinwire':>10}{'to attach':>11}{'added':>8}  (range)"
+    plain = times["attach", "none"], times["attach", "thinwire"]
+    for name in names:
+        own = times[name, "none"], times[name, "thinwire"]
+        added = [((b - a) - (d - c)) / d for a, b, c, d in zip(*own, *plain, strict=True)]
+        alone, ours = map(statistics.median, own)
+        yield (
+            f"{name:11}{alone:12.1f}{ours:10.1f}{ours / statistics.median(plain[1]) - 1:+11.1%}"
+            f"{statistics.median(added):+8.1%}  ({min(added):+.1%} to {max(added):+.1%})"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["bytes", "time"])
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
+    parser.add_argument("--steps", type=int, default=50, help=f"After {WARM_UP} to warm up.")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    if "RANK" not in os.environ:
+        command, env = [sys.executable, *sys.argv], {"OMP_NUM_THREADS": "1"}
+        if args.part == "time":
+            raise SystemExit(run_local(command, 2, env))
+        # The emulator's counters are exact up to this rate.
+        raise SystemExit(emulate(switched(2, 100e6, 100e6), command, env))
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo")
+    for line in (count_bytes if args.part == "bytes" else time_steps)(args):
+        if dist.get_rank() == 0:
+            print(line, flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
