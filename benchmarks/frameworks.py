@@ -89,7 +89,6 @@ def with_lightning(task, rows, way, folder):
 
     logging.disable(logging.INFO)
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
-    os.environ["NODE_RANK"] = str(dist.get_rank() // devices)
     place = {"strategy": "ddp", "devices": devices, "num_nodes": 2 // devices}
     lightning.Trainer(
         accelerator="cpu",
