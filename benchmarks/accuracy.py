@@ -14,12 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-ADAMW, SIXTEEN = "--optimizer adamw", "--workers 16 --batch 8"
+ADAMW, SIXTEEN = "--optimizer adamw", "--workers 16 --batch 16 --steps 300"
 RUNS = {  # A name, the options, and the number of seeds.
     "dense": ("--method ddp", 3),
     "300": ("--ratio 300", 3),
-    "100": ("--ratio 100", 1),
-    "1000": ("--ratio 1000", 1),
     "adamw-dense": (f"{ADAMW} --method ddp", 2),
     "adamw-1": (f"{ADAMW} --ratio 1", 2),
     "adamw-100": (f"{ADAMW} --ratio 100", 2),

@@ -2,10 +2,12 @@
 
 import copy
 import io
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import thinwire
 from tests.loops import agreed, dense, fit, flat, loss_of, mlp, noise, push, seeded, sgd, trained
@@ -229,6 +231,33 @@ def test_clamps_and_masks_hold(options, through):
         return flat(model)
 
     agreed(simulate(3, script))
+
+
+def test_pruning_with_pytorchs_own_masks_ends_the_same_on_all_ranks():
+    def script(me):
+        model = mlp()
+        optimizer = sgd(model)
+        with me.attach(model, optimizer, ratio=50):
+            fit(model, optimizer, me.rank, 5, push)
+            prune.l1_unstructured(model[2], "weight", 0.5)
+            fit(model, optimizer, me.rank, 5)
+        return prune.remove(model[2], "weight").weight.detach()
+
+    assert (agreed(simulate(2, script)) == 0).float().mean() == 0.5
+
+
+def test_a_model_can_be_attached_again_after_an_error():
+    def script(me):
+        model = mlp()
+        optimizer = sgd(model)
+        with suppress(KeyboardInterrupt, thinwire.PeerLost), me.attach(model, optimizer):
+            fit(model, optimizer, me.rank, 2)
+            raise KeyboardInterrupt
+        with me.attach(model, optimizer):
+            fit(model, optimizer, me.rank, 2)
+        return flat(model)
+
+    agreed(simulate(2, script))
 
 
 def test_a_single_write_is_kept():

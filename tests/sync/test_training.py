@@ -39,7 +39,10 @@ def test_all_movement_arrives_and_ranks_agree(options):
     assert (result - expected).square().sum() < 0.01 * (expected - start).square().sum()
 
 
-def test_finish_delivers_99_percent_of_the_residuals_energy():
+@pytest.mark.parametrize("part_size", [2**21, 2000])
+def test_finish_delivers_99_percent_of_the_residuals_energy(part_size, monkeypatch):
+    monkeypatch.setattr("thinwire.sync.ending._PART_SIZE", part_size)
+
     def script(me):
         model = mlp(width=256)
         optimizer = sgd(model)

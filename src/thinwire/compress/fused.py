@@ -5,7 +5,7 @@ One call covers all tensors, through a table of their addresses.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numba
 import numpy as np
@@ -44,7 +44,7 @@ class FusedPasses:
     def accumulate(self, coefficients: np.ndarray) -> np.ndarray:
         return _accumulate(self._state, self._lead, coefficients, self.residual.moments)
 
-    def add(self, updates: Sequence[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
+    def add(self, updates: Iterable[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
         for update, scale in updates:
             if isinstance(update, Entries):
                 arrays = update.tensor, update.start, update.index, update.value
@@ -112,12 +112,21 @@ def _accumulate(
 
 
 @helper
-def _moved(
-    w: np.float32, x: np.float32, e: np.float32, alpha: np.float32, by: np.float32, shared: bool
-) -> tuple[np.float32, np.float32, np.float32]:
-    written = w - (x + alpha * e)  # By the user, through an alias. Nearly always zero.
-    x, e = (x + by, e) if shared else (x, e + by)
-    return (x + alpha * e) + written, x, e
+def _move(
+    w: np.ndarray,
+    x: np.ndarray,
+    e: np.ndarray,
+    alpha: np.float32,
+    i: int,
+    by: np.float32,
+    shared: bool,
+) -> None:
+    written = w[i] - (x[i] + alpha * e[i])  # By the user, through an alias. Nearly always zero.
+    if shared:
+        x[i] += by
+    else:
+        e[i] += by
+    w[i] = (x[i] + alpha * e[i]) + written
 
 
 @kernel
@@ -134,8 +143,7 @@ def _add_entries(
     for r in range(len(tensor)):
         w, x, e, alpha = _part(state, tensor[r], 0, starts[tensor[r] + 1] - starts[tensor[r]])
         for j in range(start[r], start[r + 1]):
-            i = np.uint32(index[j])
-            w[i], x[i], e[i] = _moved(w[i], x[i], e[i], alpha, scale * value[j], shared)
+            _move(w, x, e, alpha, np.uint32(index[j]), scale * value[j], shared)
 
 
 @kernel
@@ -151,7 +159,7 @@ def _add_dense(
     for b in range(len(tensor)):
         w, x, e, alpha = _part(state, tensor[b], lo[b], hi[b])
         for i in range(len(w)):
-            w[i], x[i], e[i] = _moved(w[i], x[i], e[i], alpha, scale * values[i], shared)
+            _move(w, x, e, alpha, i, scale * values[i], shared)
         values = values[len(w) :]
 
 

@@ -13,7 +13,7 @@ past LARGEST, counts as zero and is reported.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -45,7 +45,7 @@ class Passes(Protocol):
     def accumulate(self, coefficients: np.ndarray) -> np.ndarray:
         """Move the optimizer's change into e. For each tensor, whether it was not finite."""
 
-    def add(self, updates: Sequence[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
+    def add(self, updates: Iterable[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
         """Add each update times its scale, in order, to x or else to e. w moves with the view."""
 
     def drain(self, blocks: Blocks, out: np.ndarray) -> None:
@@ -123,21 +123,23 @@ class TorchPasses:
     def read(self, positions: np.ndarray) -> np.ndarray:
         return self.errors[self._on_device(positions)].cpu().numpy()
 
-    def add(self, updates: Sequence[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
+    def add(self, updates: Iterable[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
         target = self.shared if shared else self.errors
         tensors = np.unique(blocks.tensor).tolist()
         for t in tensors:  # Until the new view is added, w holds what the user has written.
             self.weights[t].sub_(self._view(t))
-        for update, scale in updates:
-            if isinstance(update, Entries):
-                places = self._on_device(update.positions(self.starts))
-                target[places] += self._on_device(update.value * np.float32(scale))
-            else:
-                values = self._on_device(update * np.float32(scale))
-                for inside, outside in self._slices(blocks):
-                    target[inside] += values[outside]
-        for t in tensors:
-            self.weights[t].add_(self._view(t))
+        try:
+            for update, scale in updates:
+                if isinstance(update, Entries):
+                    places = self._on_device(update.positions(self.starts))
+                    target[places] += self._on_device(update.value * np.float32(scale))
+                else:
+                    values = self._on_device(update * np.float32(scale))
+                    for inside, outside in self._slices(blocks):
+                        target[inside] += values[outside]
+        finally:
+            for t in tensors:
+                self.weights[t].add_(self._view(t))
 
     def drain(self, blocks: Blocks, out: np.ndarray) -> None:
         values = torch.cat([self.errors[inside] for inside, _ in self._slices(blocks)])

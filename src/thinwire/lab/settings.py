@@ -57,6 +57,8 @@ class Settings:
                 raise InputError(f"--{name.replace('_', '-')} must be from {least} to 2^31 - 1")
         if self.lr is not None and not 0 < self.lr < float("inf"):
             raise InputError(f"--lr must be above 0, not {self.lr}")
+        if self.method != "thinwire" and (self.late or self.sync_every != 1):
+            raise InputError("--late and --sync-every need --method thinwire")
         if self.server and self.topology:
             raise InputError("give --server or --topology, not both: a file can name a server")
 

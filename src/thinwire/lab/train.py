@@ -23,7 +23,6 @@ from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_checkpoint, save_atomically, save_checkpoint
 from thinwire.sync.hooks import keep_buffers_local
 from thinwire.sync.options import Options
-from thinwire.sync.register import register
 
 _LOG_EVERY = 10
 
@@ -99,6 +98,8 @@ def _connect(
     keywords = settings.keywords(workers) | {"timeline": folder.timeline}
     if settings.method == "thinwire" or workers == 1:
         return recipe.model, stack.enter_context(attach(recipe.model, recipe.optimizer, **keywords))
+    from thinwire.sync.register import register  # Needs torch.distributed, as a lone rank does not.
+
     dist.init_process_group("gloo", timeout=timedelta(seconds=max(5 * settings.timeout, 300)))
     stack.callback(dist.destroy_process_group)
     # All ranks have built the same weights from the seed, and BatchNorm's are taken at the end.

@@ -47,6 +47,7 @@ class Mesh:
         self._transport, self._assembler = transport, Assembler()
         self._calls: deque[Callable[[], None]] = deque()
         self._notices: set[Key] = set()
+        self._watched = time.monotonic()
         self._closing = self._stopped = False
         self._thread = threading.Thread(target=self._run, name="thinwire", daemon=True)
         self._thread.start()
@@ -258,6 +259,7 @@ class Mesh:
     def _watch(self) -> float:
         """Send heartbeats and look for silence. Returns the seconds until the next look."""
         now, pulse = time.monotonic(), self.timeout / 16
+        away, self._watched = now - self._watched, now
         if not self.edges:
             for link in self.links.values():
                 if link.heard is None and now - link.spoke > 0.25:
@@ -265,6 +267,8 @@ class Mesh:
             return 0.02
         present = [link for peer, link in self.links.items() if peer not in self.mailbox.left]
         for link in present:
+            if away > 4 * pulse:  # This machine slept, and that silence was not the peer's.
+                link.heard = min((link.heard or 0) + away, now)
             if now - link.spoke >= (pulse if link.settled else min(pulse, 1.0)):
                 link.beat(ask=not link.settled)
         quietest = min(present, key=lambda link: link.heard or 0, default=None)

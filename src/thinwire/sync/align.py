@@ -21,7 +21,7 @@ def raw(tensor: torch.Tensor) -> np.ndarray:
 
 def from_raw(data: np.ndarray | bytes | memoryview, like: torch.Tensor) -> torch.Tensor:
     """The inverse of `raw`, as a new tensor on the host."""
-    tensor = torch.empty(like.shape, dtype=like.dtype)
+    tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu")
     raw(tensor)[:] = np.frombuffer(data, np.uint8)
     return tensor
 
@@ -84,7 +84,7 @@ def average(group: Group, tensors: Sequence[torch.Tensor], weights: Sequence[np.
         copies, at = group.gather_bytes(np.concatenate([raw(t) for t in batch]).data), 0
         for tensor in batch:
             row, wide = next(rows), torch.promote_types(tensor.dtype, torch.float64)
-            total = torch.zeros(tensor.shape, dtype=wide)
+            total = torch.zeros(tensor.shape, dtype=wide, device="cpu")
             for data, weight in zip(copies, (row / row.sum()).tolist(), strict=True):
                 if weight:
                     total += from_raw(data[at : at + tensor.nbytes], tensor).to(wide) * weight

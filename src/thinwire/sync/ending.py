@@ -7,11 +7,16 @@ from collections.abc import Collection
 import numpy as np
 import torch
 
+from thinwire.compress.compressor import Compressor
+from thinwire.compress.part import Part
+from thinwire.compress.rules import EntropyRule
 from thinwire.net.collective import Group
+from thinwire.sync.agenda import LOSSLESS_BELOW
 from thinwire.sync.align import average
 from thinwire.sync.rounds import Rounds
 
 _FLUSH_RATIO = 32 / 5  # Five bits a weight deliver 99.8% of a normal residual's energy.
+_PART_SIZE = 2**21  # Weights for each round. Coding takes 16 bytes of memory for each.
 _FLUSH_BYTES = 32_768  # A small model gets at least this much, or is delivered whole.
 
 
@@ -49,9 +54,7 @@ def conclude(
     everything = range(len(replica.names))
     replica.show(everything)
     if not rounds.agenda.lossless or any(group.gather(bool(replica.passes.errors.any()))):
-        replica.accumulate(replica.holding())
-        rounds.flush(min(_FLUSH_RATIO, rounds.agenda.round_ratio, 4 * replica.size / _FLUSH_BYTES))
-        rounds.land()
+        _flush(rounds)
 
     # A rank that stopped early has not seen the later weights, let alone clamped them.
     shares = np.array(rounds.exchange.shares[: group.size]) * last
@@ -63,3 +66,21 @@ def conclude(
         replica.weights[t].copy_(final.get(t, replica.x[t]))
     replica.reset(everything)
     return source, bool(loaders)
+
+
+def _flush(rounds: Rounds) -> None:
+    """Deliver the residuals by water-filling, which leaves the least, whatever the run's rule."""
+    replica, usage = rounds.replica, rounds.usage
+    ratio = min(_FLUSH_RATIO, rounds.agenda.round_ratio, 4 * replica.size / _FLUSH_BYTES)
+    if ratio < LOSSLESS_BELOW:
+        rounds.send(1.0, {})
+        rounds.land()
+    else:
+        parts = (np.cumsum(replica.sizes) - replica.sizes) // _PART_SIZE
+        for tensors in (np.flatnonzero(parts == part) for part in np.unique(parts)):
+            program, budget = rounds.begin().program, 4 * replica.sizes[tensors].sum() / ratio
+            part = Part(replica.passes.residual, replica.e, tensors.tolist())
+            quantised = Compressor(EntropyRule()).compress(part, program.blocks, budget)
+            rounds.emit(len(program.transfers), quantised, empty=False, note={})
+            rounds.land()
+    rounds.usage = usage  # The statistics stay those of the last step.

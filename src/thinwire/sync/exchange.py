@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from thinwire.compress import wire
@@ -57,18 +57,20 @@ class Exchange:
 
     def read(
         self, program: Program, slot: int, messages: Sequence[Message]
-    ) -> tuple[list[tuple[Update, float]], Notes]:
-        """The updates that those messages hold, each with its scale, and their notes."""
-        transfer, updates = program.transfers[slot], []
+    ) -> tuple[Iterator[tuple[Update, float]], Notes]:
+        """The updates that those messages hold, each with its scale, and their notes.
+
+        Updates are decoded one at a time, as they are far larger than their messages.
+        """
+        transfer, parts = program.transfers[slot], []
         notes: Notes = {}
         for message in messages:
             origin, (data, more) = message.key.origin, unseal(message)
             if message.mark % VERSIONS != program.version % VERSIONS:
                 raise FrameError(f"{self.mesh.labels[origin]} follows another schedule")
-            scale = self.shares[origin] if transfer.chunk is None else 1.0
-            updates.append((wire.decode(data, transfer.blocks), scale))
+            parts.append((data, self.shares[origin] if transfer.chunk is None else 1.0))
             notes |= more
-        return updates, notes
+        return ((wire.decode(data, transfer.blocks), scale) for data, scale in parts), notes
 
     def _announce(self, program: Program) -> None:
         self._announced, mesh = program, self.mesh

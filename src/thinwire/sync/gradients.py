@@ -13,14 +13,16 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.compress.compressor import Compressor
+from thinwire.compress.part import Part
 from thinwire.compress.passes import LARGEST
+from thinwire.compress.quantise import Quantised
 from thinwire.errors import InputError, ThinwireError
 from thinwire.net.seat import Seat
 from thinwire.sync import state as saved
 from thinwire.sync.align import checksum
 from thinwire.sync.hooks import keep_buffers_local
 from thinwire.sync.joined import Joined
-from thinwire.sync.lanes import MOST_LANES, Lane, Part, backward_groups, lanes_of, rebalance
+from thinwire.sync.lanes import MOST_LANES, Lane, backward_groups, lanes_of, rebalance
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 from thinwire.sync.replica import Replica
@@ -55,6 +57,7 @@ class GradientSync(Joined):
         self._lane_compressors = [
             Compressor(options.chosen_rule, self.rank) for _ in range(MOST_LANES)
         ]
+        self._rounds.compressor.thresholds = np.zeros(len(trained))
         self._budgets = np.zeros(0)
         self._buckets: list[tuple[dist.GradBucket, Future[torch.Tensor]]] = []
         self._lanes: list[Lane] = []
@@ -118,7 +121,7 @@ class GradientSync(Joined):
         self._buckets, self._largest, self._next_lane, self._overflowed = [], {}, 0, False
 
     def _send_lane(self) -> None:
-        rounds, replica, number = self._rounds, self._replica, self._next_lane
+        rounds, number = self._rounds, self._next_lane
         lane, self._next_lane = self._lanes[number], number + 1
         tensors = sorted(lane.tensors & self._largest.keys())
         largest = torch.stack([self._largest[t] for t in tensors]).tolist() if tensors else []
@@ -133,16 +136,18 @@ class GradientSync(Joined):
         if not self._agenda.lossless and not self._overflowed:
             # DDP drops the result for a weight that no rank used, so its residual must wait.
             used = [t for t, value in zip(tensors, largest, strict=True) if value]
-            budget = 4 * replica.size / self._agenda.round_ratio * self._budgets[number]
-            compressor, part = (
-                self._lane_compressors[number],
-                Part(replica.passes.residual, replica.e, used),
-            )
-            quantised = compressor.compress(part, self._agenda.program.blocks, budget)
-            thresholds = np.resize(rounds.compressor.thresholds, len(replica.sizes))
-            thresholds[used] = compressor.thresholds[used]
-            rounds.compressor.thresholds = thresholds
+            quantised = self._compress(number, used)
         rounds.emit(lane.end, quantised, self._overflowed, note)
+
+    def _compress(self, lane: int, tensors: list[int]) -> Quantised:
+        replica, compressor = self._replica, self._lane_compressors[lane]
+        part = Part(replica.passes.residual, replica.e, tensors)
+        budget = 4 * replica.size / self._agenda.round_ratio * self._budgets[lane]
+        quantised = compressor.compress(part, self._agenda.program.blocks, budget)
+        # The statistics of all lanes are gathered where `stats` looks for them.
+        replica.passes.residual.moments[tensors] = part.moments[tensors]
+        self._rounds.compressor.thresholds[tensors] = compressor.thresholds[tensors]
+        return quantised
 
     def _deliver(self) -> None:
         ledger, replica, flight = self._ledger, self._replica, self._rounds.flight

@@ -137,11 +137,18 @@ class Joined(Sync):
     def _agree_on_the_rest(self, source: int, keep_source: bool = False) -> None:
         """Average what rounds do not carry, where it has changed. Then match the source."""
         group, everything = self._group, self._everything()
-        # A buffer that only some ranks have made is theirs alone.
-        rest = {
-            n: t for n, t in everything.items() if n in self._at_start and n not in self._trained
+        trained = set(map(id, self._trained.values()))
+        rest = {name: t for name, t in everything.items() if id(t) not in trained}
+        # What some rank has not got is the others' own affair.
+        changes = group.gather(sorted(rest.keys() ^ self._at_start.keys()))
+        common = set.intersection(*(self._at_start.keys() ^ names for names in changes))
+        rest = {name: rest[name] for name in sorted(common)}
+        # What was made during the run, such as a pruning mask, may mean nothing as an average.
+        inexact = {
+            name: t
+            for name, t in rest.items()
+            if name in self._at_start and (t.is_floating_point() or t.is_complex())
         }
-        inexact = {n: t for n, t in rest.items() if t.is_floating_point() or t.is_complex()}
         odd = differences(group, list(inexact.values()), source)
         names = [name for name, ranks in zip(inexact, odd, strict=True) if ranks]
         if names and not keep_source:

@@ -14,7 +14,6 @@ from thinwire.compress import wire
 from thinwire.compress.compressor import Compressor
 from thinwire.compress.quantise import BITS, BLOCK, Quantised
 from thinwire.compress.residual import deviations, entropy
-from thinwire.compress.rules import EntropyRule
 from thinwire.errors import ThinwireError
 from thinwire.net.message import Key
 from thinwire.sync.agenda import LOSSLESS_BELOW, Agenda
@@ -93,14 +92,6 @@ class Rounds:
         self.emit(len(flight.program.transfers), quantised, ratio is None, note)
         self.ledger.spent("encode", since)
         return sum(map(len, flight.sent))
-
-    def flush(self, ratio: float) -> None:
-        """Send the round that leaves the least behind, whatever the run's rule is."""
-        usual, usage, self.compressor = self.compressor, self.usage, Compressor(EntropyRule())
-        try:
-            self.send(ratio, {})
-        finally:
-            self.compressor, self.usage = usual, usage
 
     def begin(self) -> Flight:
         """Open the next round, whose transfers `emit` then sends."""

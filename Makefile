@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev,plot,lightning,transformers,accelerate,tensorboard,flower
+
+.PHONY: setup demo test lint
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: setup
+	$(BIN)/thinwire demo
+
+test: setup
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadgroup
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
