@@ -62,6 +62,8 @@ def train(rank: int, folder: Path, pattern: str, fault, report) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     sync = thinwire.attach(model, optimizer, ratio=10, pattern=pattern, timeout=TIMEOUT)
     first = (thinwire.load_checkpoint(folder, sync, optimizer=optimizer) or {"steps": 0})["steps"]
+    if not first:
+        thinwire.save_checkpoint(folder, sync, optimizer=optimizer)
     try:
         for step in range(first + 1, STEPS + 1):
             x = torch.randn(8, 64, generator=torch.Generator().manual_seed(WORKERS * step + rank))

@@ -6,6 +6,7 @@ Two single-threaded ranks on shaped links. The ratio is set so that a round take
 forward pass. Variants take turns, and the figures are medians over the turns.
 """
 
+import math
 import random
 import statistics
 import sys
@@ -20,7 +21,7 @@ from thinwire.lab.emulator import switched
 from thinwire.schedule import order
 
 RATE, PAYLOAD = 2e6, 0.93  # Headers take the rest.
-BATCHES = {"mlp": 3072, "resnet20": 64, "transformer": 16}
+BATCHES = {"mlp": 3072, "resnet20": 64, "transformer": 32}
 ORDERS = {
     "schedule": order,
     "reverse": lambda graph: order(graph)[::-1],
@@ -41,11 +42,15 @@ def time_variants(jobs: dict, syncs: dict, steps: dict, turns: int) -> dict:
         dist.barrier()
 
     interleaved(steps, barrier, 1, 5)  # The order is learned in these steps.
-    times = interleaved(steps, barrier, turns, 3)
+    foils = {name: steps.pop(name) for name in ("reverse", "random") if name in steps}
+    times = interleaved(steps | foils, barrier, 3, 3)
+    for name, more in interleaved(steps, barrier, turns - 3, 3).items():
+        times[name] += more
     for name, sync in syncs.items():
+        # A step that spans the other variants' turns says nothing, and late rounds have no E.
         rows = [row for row in sync.stats()["schedule"][6:] if row["m"] < 2 * max(times[name])]
-        times[f"{name} E"] = statistics.median(row["E"] for row in rows)
-        times[f"{name} transfers"] = rows[-1]["transfers"]
+        times[f"{name} E"] = statistics.median([row["E"] for row in rows] or [math.nan])
+        times[f"{name} transfers"] = rows[-1]["transfers"] if rows else 1
         sync.finish()
     return times
 
@@ -65,14 +70,17 @@ def hide(rank: int, model: str) -> dict:
         with mock.patch("thinwire.sync.pacer.order", ORDERS.get(name)):
             jobs[name].step()
 
-    times = time_variants(jobs, syncs, {name: partial(step, name) for name in jobs}, turns=6)
+    times = time_variants(jobs, syncs, {name: partial(step, name) for name in jobs}, turns=11)
     return times | {"forward": forward, "ratio": ratio}
 
 
 def late(rank: int) -> dict:
     dist.init_process_group("gloo")
-    trial = Job("resnet20", 32, rank)
-    batch = round(agreed(32 * 0.2 / statistics.median(seconds(trial.step) for _ in range(7))))
+    batch = 32
+    for _ in range(2):  # Toward 200 ms of compute.
+        trial = Job("resnet20", batch, rank)
+        took = statistics.median(seconds(trial.step) for _ in range(7))
+        batch = round(agreed(batch * 0.2 / took))
     jobs = {name: Job("resnet20", batch, rank) for name in ("compute", "on time", "late")}
     syncs = {
         name: thinwire.attach(job.model, job.optimizer, ratio=100, late=name == "late")
@@ -84,20 +92,21 @@ def late(rank: int) -> dict:
 def main() -> None:
     for model in sys.argv[1:] or [*BATCHES, "late"]:
         if model == "late":
-            ranks, names = on_ranks(switched(2, 10e6, 10e6, delay=0.05), late), ["on time", "late"]
+            ranks = on_ranks(switched(2, 10e6, 10e6, delay=0.05), late)
+            names = ["on time", "late"]
             print("ResNet-20, 10 Mbit/s, a round trip of 100 ms, ratio 100")
         else:
             ranks, names = on_ranks(switched(2, RATE, RATE), hide, model), ["no schedule", *ORDERS]
-            print(
-                f"{model}: forward {1000 * ranks[0]['forward']:.0f} ms, ratio {ranks[0]['ratio']:.0f}"
-            )
+            forward, ratio = ranks[0]["forward"], ranks[0]["ratio"]
+            print(f"{model}: forward {1000 * forward:.0f} ms, ratio {ratio:.0f}")
         median = {name: statistics.median(slowest(ranks, name)) for name in ["compute", *names]}
         print(f"  {'compute':12} {spread(slowest(ranks, 'compute'))}")
         for name in names:
             hidden = (median[names[0]] - median[name]) / (median[names[0]] - median["compute"])
             print(
-                f"  {name:12} {spread(slowest(ranks, name))}, {median[name] / median['compute']:.2f}x"
-                f" compute, {hidden:.0%} hidden, E {ranks[0][f'{name} E']:.2f},"
+                f"  {name:12} {spread(slowest(ranks, name))},"
+                f" {median[name] / median['compute']:.2f}x compute,"
+                f" {hidden:.0%} hidden, E {ranks[0][f'{name} E']:.2f},"
                 f" {ranks[0][f'{name} transfers']} transfers",
                 flush=True,
             )

@@ -69,7 +69,7 @@ def rounds(rank: int, network: str) -> dict:
     syncs = {name: attach(job, name, **options) for name, job in jobs.items()}
     times: dict = {name: [] for name in jobs}
     for turn in range(6):
-        for name, job in jobs.items():
+        for name, job in list(jobs.items())[: 4 if turn < 3 else 2]:  # Ring and star take long.
             job.optimizer.zero_grad()
             job.forward().backward()
             dist.barrier()
@@ -135,9 +135,8 @@ def main() -> None:
             ranks = on_ranks(NETWORKS[name], rounds, name)
             for planner, make in PLANNERS.items():
                 plan = make(NETWORKS[name], size)
-                print(
-                    f"  {planner:8} {spread(slowest(ranks, planner))}, predicted {1000 * plan.seconds:.0f}"
-                )
+                took = spread(slowest(ranks, planner))
+                print(f"  {planner:8} {took}, predicted {1000 * plan.seconds:.0f}")
             print(f"  bound    {1000 * plan.lower_bound_seconds:.0f} ms", flush=True)
 
 

@@ -63,7 +63,7 @@ class Compressor:
         last: tuple[float, float] | None = None
         for attempt in range(_MAX_TRIES):
             at = min(max(at, lowest), highest)
-            choice = self._choose(residual, at, int(target))
+            choice = self._choose(residual, at, int(target) // 2)  # An entry takes 2 bits or more.
             bits = 8 * target
             if choice is not None:
                 quantised = quantise(*choice, blocks)

@@ -70,7 +70,9 @@ class HostResidual:
         count = _gather(self.values, self.starts, floors, np.float32(dither), start, index, value)
         if count > limit:
             return None
-        return Entries(np.arange(len(self.sizes)), start, index[:count], value[:count])
+        return Entries(
+            np.arange(len(self.sizes)), start, index[:count].copy(), value[:count].copy()
+        )
 
     def read(self, positions: np.ndarray) -> np.ndarray:
         return self.values[positions]

@@ -58,7 +58,7 @@ class TopKRule:
         shares = np.full(len(residual.sizes), 1 / level)
         # Random rounding gives a small layer its share on average.
         counts = shares * residual.sizes + np.random.default_rng(seed).random(len(shares))
-        return _largest(residual, shares, counts.astype(np.int64))
+        return _largest(residual, shares, counts.astype(np.int64), limit)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,9 @@ class PaperRule:
         mean, sigma = deviations(residual)
         shares = np.abs(entropy(sigma)) / level
         counts = np.maximum(np.ceil(np.minimum(shares, 1) * residual.sizes), 1).astype(np.int64)
-        key, thresholds = _largest(residual, shares, counts)
+        if (largest := _largest(residual, shares, counts, limit)) is None:
+            return None
+        key, thresholds = largest
 
         starts = starts_of(residual.sizes)
         tensor = np.repeat(key.tensor, (key.counts * self.sample).astype(np.int64))
@@ -114,29 +116,46 @@ class PaperRule:
 
 RULES: dict[str, Rule] = {"entropy": EntropyRule(), "paper": PaperRule(), "topk": TopKRule()}
 
-_MAX_SHARE = 4.5
+_MAX_SHARE, _SAMPLE = 4.5, 8192
 
 
-def _largest(residual: Residual, shares: np.ndarray, counts: np.ndarray) -> Choice:
+def _largest(
+    residual: Residual, shares: np.ndarray, counts: np.ndarray, most: int
+) -> Choice | None:
     """The `counts[t]` largest magnitudes of each tensor, or all that are not zero."""
     counts = np.minimum(counts, residual.sizes)
-    rms = np.sqrt(residual.moments[:, 1] / np.maximum(residual.sizes, 1))
-    floors = np.where(counts > 0, rms * np.where(shares < 0.03, 1.5, 0.5), np.inf)
-    for shrink in (0.5, 0.1, 0.0, 0.0):
-        found = residual.gather(floors, int(residual.sizes.sum()), 0.0)
-        assert found is not None
-        short = (found.counts < counts) & (floors > 0)
-        if not short.any():
+    if counts.sum() > most:
+        return None
+    floors, limit = _rough_floors(residual, counts), 2 * int(counts.sum()) + 2**18
+    while True:
+        if (found := residual.gather(floors, limit, 0.0)) is None:
+            limit *= 4
+        elif (short := (found.counts < counts) & (floors > 0)).any():
+            floors[short] = 0
+        else:
             break
-        floors[short] *= shrink
-    assert found is not None
     start = starts_of(np.minimum(counts, found.counts))
     index, value = np.empty(start[-1], np.int32), np.empty(start[-1], np.float32)
     thresholds = _keep_largest(found.start, found.index, found.value, start, index, value)
     # As a share nears 1 and passes it, further bytes go into finer magnitudes, smoothly.
+    rms = np.sqrt(residual.moments[:, 1] / np.maximum(residual.sizes, 1))
     finest = 0.32 * rms * 2.0 ** (-8 * (np.minimum(shares, _MAX_SHARE) - 0.75))
     thresholds = np.where(shares > 0.75, finest, thresholds)
     return Entries(found.tensor, start, index, value), np.maximum(thresholds, SMALLEST)
+
+
+def _rough_floors(residual: Residual, counts: np.ndarray) -> np.ndarray:
+    """From a sample, a magnitude that somewhat more than `counts` of each tensor reach."""
+    sizes = residual.sizes
+    drawn = sizes // max(int(sizes.sum()) // _SAMPLE, 16)
+    tensor, starts = np.repeat(np.arange(len(sizes)), drawn), starts_of(drawn)
+    offsets = (np.arange(len(tensor)) * 0.6180339887 % 1 * sizes[tensor]).astype(np.int64)
+    magnitudes = np.abs(residual.read(starts_of(sizes)[tensor] + offsets))
+    magnitudes = np.append(magnitudes[np.lexsort((-magnitudes, tensor))], 0)
+    expected = drawn * counts / np.maximum(sizes, 1)
+    rank = (expected + 3 * np.sqrt(expected) + 3).astype(np.int64)
+    floors = magnitudes[np.where(rank < drawn, starts[:-1] + rank, -1)]
+    return np.where(counts > 0, floors, np.inf)
 
 
 @kernel

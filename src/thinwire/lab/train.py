@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
@@ -101,11 +102,21 @@ def _connect(
     from thinwire.sync.register import register  # Needs torch.distributed, as a lone rank does not.
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=max(5 * settings.timeout, 300)))
-    stack.callback(dist.destroy_process_group)
+    stack.push(_leave_group)
+    # The strides differ only where a dimension has size 1, which costs nothing.
+    warnings.filterwarnings("ignore", "Grad strides do not match")
     # All ranks have built the same weights from the seed, and BatchNorm's are taken at the end.
     ddp = DistributedDataParallel(recipe.model, init_sync=False)
     keep_buffers_local(ddp, stack)
     return ddp, None if settings.method == "ddp" else stack.enter_context(register(ddp, **keywords))
+
+
+def _leave_group(kind: type | None, *_: object) -> None:
+    # If DDP frees the group while a gloo thread is still freeing the last all-reduce, each waits
+    # for the other. The barrier lets that thread finish.
+    if kind is None:
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def _resume(settings: Settings, recipe: Recipe, folder: RunFolder, sync: Sync | None) -> int:

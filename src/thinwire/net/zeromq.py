@@ -61,8 +61,8 @@ class ZeroMQTransport:
         made.maxmsgsize = MAX_FRAME + 64  # With room for CURVE's nonce and tag.
         made.ipv6 = int(":" in self._endpoint.host)
         # TCP doubles its pauses on a dead link. A fresh connection finds a mended one sooner.
-        made.tcp_maxrt = int(max(timeout_ms / 3, 3000))
-        made.connect_timeout = int(max(timeout_ms / 10, 1500))
+        made.tcp_maxrt = int(max(timeout_ms / 3, 700))
+        made.connect_timeout = int(max(timeout_ms / 10, 300))
         self._poller.register(made, zmq.POLLIN)
         return made
 

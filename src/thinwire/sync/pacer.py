@@ -6,6 +6,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,7 +20,7 @@ CEILINGS = {"multicast": 100.0, "merge": 50.0}
 """The highest automatic ratios. docs/results.md has the accuracy at each."""
 
 LEAST_RATIO = 32.0  # Below this, coding costs the processor more than it saves any link.
-_TRANSFER_SHARE = 0.1
+_TRANSFER_SHARE, _STEADY_GROUPS = 0.1, 12
 _MESSAGE_SECONDS, _HEADER_BYTES = 1e-4, 130  # The cost of each message of a transfer.
 
 
@@ -42,6 +43,7 @@ class Pacer:
         self._traces: deque[dict[int, float]] = deque(maxlen=3)
         self._began: float | None = None
         self._due = False
+        self._bytes = np.zeros(0)  # A running mean for each tensor.
         self.first_uses: dict[int, float] = {}
 
     def guess_order(self) -> None:
@@ -67,7 +69,11 @@ class Pacer:
         self._due |= _is_reviewed(step)
 
     def propose(self, tensor_bytes: np.ndarray, unproved: Collection[int]) -> Note:
+        """`tensor_bytes` is what each tensor took of the last message."""
         note: Note = {}
+        if len(tensor_bytes) != len(self._bytes):
+            self._bytes = np.zeros(len(tensor_bytes))
+        self._bytes += (tensor_bytes - self._bytes) / 8
         if not self._due:
             return note
         self._due, agenda = False, self._agenda
@@ -79,11 +85,8 @@ class Pacer:
             latest = self._traces[-1]
             gaps = {t: min(trace.get(t, math.inf) for trace in self._traces) for t in latest}
             gaps = dict.fromkeys(sorted(unproved), 0.0) | gaps
-            sizes = (
-                tensor_bytes
-                if len(tensor_bytes) == len(agenda.sizes) and tensor_bytes.any()
-                else agenda.sizes
-            )
+            known = len(self._bytes) == len(agenda.sizes) and self._bytes.any()
+            sizes = self._bytes if known else agenda.sizes
             groups = self._groups(gaps, sizes, order)
             if groups != agenda.groups:
                 note["order"] = [_ranges(group) for group in groups]
@@ -120,7 +123,16 @@ class Pacer:
         overhead = self._workers * _MESSAGE_SECONDS + _HEADER_BYTES * byte_seconds
         compute = [max(gaps.get(t, 0.0), 0.0) for t in sequence]
         ends = pack(sizes[sequence].tolist(), compute, 1 / byte_seconds, overhead)
-        return [sorted(sequence[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
+        # Layers' bytes swing from round to round. A long transfer would turn a swing into a wait,
+        # so it is cut again where that costs little.
+        passed = np.cumsum(sizes[sequence]) * byte_seconds
+        longest = max(passed[-1] / _STEADY_GROUPS, _STEADY_GROUPS * overhead)
+        groups: list[list[int]] = []
+        for a, b in pairwise([0, *ends]):
+            parts = (passed[a:b] - passed[a]) // longest
+            members = np.array(sequence[a:b])
+            groups += [np.sort(members[parts == part]).tolist() for part in np.unique(parts)]
+        return groups
 
 
 def _ranges(ascending: Sequence[int]) -> list[list[int]]:
