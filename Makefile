@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := dev,plot,lightning,transformers,accelerate,tensorboard,flower
 
+# Without cached bytecode, each of the tests' many processes would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test lint
 
 setup: .venv/ready
@@ -9,6 +12,7 @@ setup: .venv/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[$(EXTRAS)]"
+	$(BIN)/python -c "import thinwire.lab.train, thinwire.route.planner, sklearn.datasets"
 	touch $@
 
 demo: setup

@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import socket
+import traceback
 from multiprocessing.connection import wait
 
 import torch
@@ -24,6 +25,7 @@ def _main(script, rank, env, pipe, args):
     try:
         result = script(rank, *args)
     except Exception as error:
+        traceback.print_exc()
         result = error
     data = io.BytesIO()
     torch.save(result, data)

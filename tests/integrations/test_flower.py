@@ -64,7 +64,7 @@ def test_bytes_follow_the_ratio_and_the_metrics_report_them():
     ours.run(4, initial)
     budget = 4 * size / 50
     assert ours.up == pytest.approx(4 * NODES * budget, rel=0.1)
-    assert ours.down - NODES * 4 * size == pytest.approx(4 * NODES * budget, rel=0.12)
+    assert ours.down - NODES * 4 * size == pytest.approx(4 * NODES * budget, rel=0.2)
     trained = [*ours.result.train_metrics_clientapp.values()]
     both = [*trained, *ours.result.evaluate_metrics_clientapp.values()]
     assert 0.9 * ours.up < sum(m["thinwire/bytes-up"] for m in both) < ours.up

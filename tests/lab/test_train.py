@@ -1,6 +1,7 @@
 """`thinwire train`, as users start it."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -81,7 +82,8 @@ def test_elastic_training_loses_a_device_and_takes_it_back(tmp_path):
     agents = []
 
     def start(hosts):
-        agents.append(subprocess.Popen([*launch, f"{quick},is_host={hosts}", *train]))
+        env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        agents.append(subprocess.Popen([*launch, f"{quick},is_host={hosts}", *train], env=env))
 
     def checkpoint_of(workers, after):
         """The step of the first checkpoint past `after` that so many ranks have saved."""

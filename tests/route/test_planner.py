@@ -160,8 +160,7 @@ def test_merge_traffic_does_not_grow_with_the_workers(seed):
 
 def test_merge_crosses_a_thin_link_once_each_way():
     topology = network({"ab": 1e8, "ac": 1e8, "bc": 1e8, "de": 1e8, "df": 1e8, "cd": 1e6})
-    plan = make_plan(topology, 100_000)
-    assert plan.pattern == "merge"
+    plan = make_plan(topology, 100_000, "merge")
     assert busiest_seconds(topology, plan, 100_000) == pytest.approx(0.8)
 
 

@@ -341,13 +341,24 @@ def test_a_nan_update_reaches_no_one_and_is_named(ratio):
     simulate(3, script)
 
 
-def test_skip_is_an_empty_round():
+@pytest.mark.parametrize("signs", ["skip", "nan", "nan, skip", "nan, zero, skip"])
+def test_a_skipped_step_is_one_empty_round(signs):
     def script(me):
         model = mlp()
         optimizer = sgd(model, momentum=0)
+        acts = {
+            "nan": lambda: (loss_of(model, 0, 0) * torch.nan).backward(),
+            "zero": lambda: optimizer.zero_grad(),
+            "skip": lambda: sync.skip(),
+        }
         with me.attach(model, optimizer, ratio=1) as sync:
             for step in range(4):
-                sync.skip() if (me.rank, step) == (1, 2) else fit(model, optimizer, me.rank, [step])
+                if (me.rank, step) == (1, 2):
+                    for sign in ["zero", *signs.split(", ")]:
+                        acts[sign]()
+                else:
+                    fit(model, optimizer, me.rank, [step])
+            assert sync.stats()["steps"] == 4
         return flat(model)
 
     def loss(model, rank, step):

@@ -8,6 +8,7 @@ from thinwire.cli.demo import demo
 from thinwire.cli.emulate import emulate
 from thinwire.cli.hosts import probe, relay
 from thinwire.cli.plan import plan
+from thinwire.cli.report import report
 from thinwire.cli.train import train
 from thinwire.errors import ThinwireError
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, train, probe, plan, relay):
+for command in (demo, train, probe, plan, report, relay):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(emulate)
 

@@ -86,7 +86,7 @@ class Compressor:
             if bracketed and (not low < at < high or (attempt > 3 and attempt % 2)):
                 at = (low + high) / 2
         if best is None:
-            choice = self._choose(residual, high, int(residual.sizes.sum()))
+            choice = self._choose(residual, min(high, highest), int(residual.sizes.sum()))
             assert choice is not None
             return quantise(*choice, blocks), choice
         return best[1:]

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from thinwire.compress.rules import EntropyRule
 @cache
 def warm_up() -> None:
     """Run a tiny round. One process on a machine compiles, and the others load its cache."""
-    user = os.getuid() if os.name == "posix" else 0
+    # In a user namespace every user has id 0, so the home folder tells them apart.
+    user = zlib.crc32(os.fsencode(os.environ.get("HOME", "")))
     with FileLock(Path(tempfile.gettempdir()) / f"thinwire-compile-{user}.lock"):
         passes, blocks = (
             FusedPasses([torch.arange(64, dtype=torch.float32, device="cpu")]),

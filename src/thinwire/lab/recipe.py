@@ -60,23 +60,31 @@ class Recipe:
     def score(self) -> float:
         """The test accuracy, once BatchNorm's statistics have been taken for the final weights."""
         update_bn((self._batch(n, False) for n in range(_STATISTICS_BATCHES)), self.model)
+        return self.accuracy(len(self._data.test))
+
+    @torch.no_grad()
+    def accuracy(self, count: int) -> float:
+        """On the first `count` test images, with the model as it is."""
         self.model.eval()
-        test, right = self._data.test, 0
-        for images, labels in zip(test.images.split(250), test.labels.split(250), strict=True):
-            logits = self.model(self._data.normalise(images.to(self._settings.device)))
-            right += int((logits.argmax(1).cpu() == labels).sum())
-        return right / len(test)
+        images, labels, right = self._data.test.images[:count], self._data.test.labels[:count], 0
+        for batch, truth in zip(images.split(250), labels.split(250), strict=True):
+            right += int((self.model(self._inputs(batch)).argmax(1).cpu() == truth).sum())
+        self.model.train()
+        return right / len(labels)
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        # Convolutions are a fifth quicker on a CPU in this layout.
+        images = self._data.normalise(images.to(self._settings.device))
+        return images.contiguous(memory_format=torch.channels_last)
 
     def _batch(self, number: int, augment: bool) -> tuple[Tensor, Tensor]:
         settings, train = self._settings, self._data.train
         first = (number * self._workers + self._rank) * settings.batch
         places = [divmod(at, len(train)) for at in range(first, first + settings.batch)]
         index = [_shuffled(len(train), settings.seed, epoch)[at] for epoch, at in places]
-        images = self._data.normalise(train.images[index].to(settings.device))
+        images = self._inputs(train.images[index])
         if augment:
             images = _augmented(images, (settings.seed, first), flip=settings.dataset == "cifar10")
-        # Convolutions are a fifth quicker on a CPU in this layout.
-        images = images.contiguous(memory_format=torch.channels_last)
         return images, train.labels[index].to(settings.device)
 
 
@@ -93,4 +101,4 @@ def _augmented(images: Tensor, seed: tuple[int, int], flip: bool) -> Tensor:
         top, left = rng.integers(2 * shift + 1, size=2)
         crop = image[:, top : top + size, left : left + size]
         shifted.append(crop.flip(-1) if flip and rng.random() < 0.5 else crop)
-    return torch.stack(shifted)
+    return torch.stack(shifted).contiguous(memory_format=torch.channels_last)

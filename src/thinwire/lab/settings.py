@@ -85,6 +85,7 @@ class RunFolder:
         self.record, self.metrics = path / "run.json", path / "metrics.jsonl"
         self.weights, self.checkpoints = path / "weights.pt", path / "checkpoints"
         self.timeline, self.finished = path / "timeline.json", path / "finished"
+        self.details = path / "details.json"
 
     @classmethod
     def open(cls, settings: Settings, path: Path | None) -> RunFolder:

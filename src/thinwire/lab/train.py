@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError, ThinwireError
+from thinwire.lab.details import details
 from thinwire.lab.recipe import Recipe, load_data
 from thinwire.lab.settings import RunFolder, Settings
 from thinwire.net.seat import place
@@ -23,9 +26,11 @@ from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_checkpoint, save_atomically, save_checkpoint
 from thinwire.sync.hooks import keep_buffers_local
+from thinwire.sync.joined import Joined
 from thinwire.sync.options import Options
 
 _LOG_EVERY = 10
+_SCORES, _QUICK_TEST = 10, 1000  # How often a run is scored on its way, and on how many images.
 
 Row = dict[str, Any]
 
@@ -64,7 +69,7 @@ def train(settings: Settings, folder: RunFolder, report: Callable[[Row], None]) 
             row = {"step": step, "seconds": time.perf_counter() - began}
             return row | {name: stats[name] for name in ring}
 
-        losses = []
+        losses, score_every = [], _LOG_EVERY * math.ceil(settings.steps / _LOG_EVERY / _SCORES)
         for step in range(first + 1, settings.steps + 1):
             losses.append(recipe.step(step - 1, forward))
             if step % _LOG_EVERY == 0 or step == settings.steps:
@@ -72,11 +77,19 @@ def train(settings: Settings, folder: RunFolder, report: Callable[[Row], None]) 
                 if not loss.isfinite():
                     raise ThinwireError(f"the loss is not finite at step {step}: lower --lr")
                 if rank == 0:
-                    folder.log(row := progress(step) | {"loss": float(loss)})
+                    row = progress(step) | {"loss": float(loss)}
+                    if step % score_every == 0:
+                        with sync.shared() if sync else nullcontext():
+                            since = time.perf_counter()
+                            row["accuracy"] = recipe.accuracy(_QUICK_TEST)
+                        began += time.perf_counter() - since  # Scoring is not training time.
+                    folder.log(row)
                     report(row)
             if sync and settings.checkpoint_every and step % settings.checkpoint_every == 0:
                 parts = {"optimizer": recipe.optimizer, "experiment": settings.experiment}
                 save_checkpoint(folder.checkpoints, sync, **parts)
+        if rank == 0 and isinstance(sync, Joined):
+            folder.details.write_text(json.dumps(details(sync)), "utf-8")
         if sync is not None:
             sync.finish()
         result = progress(settings.steps)

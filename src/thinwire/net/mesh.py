@@ -61,16 +61,20 @@ class Mesh:
             self._transport.wake()
 
     def connect(self, edges: frozenset[Edge], routing: Routing) -> None:
-        """Keep the links among `edges`, and begin to watch them."""
+        """Keep the links among `edges`, and begin to watch them. Returns when that is done."""
+        done = threading.Event()
 
         def work() -> None:
-            for peer in [peer for peer in self.links if (self.node, peer) not in edges]:
-                self._transport.hang_up(peer)
-            self.links = {p: link for p, link in self.links.items() if (self.node, p) in edges}
+            unused = [peer for peer in self.links if (self.node, peer) not in edges]
+            self.links = {p: link for p, link in self.links.items() if p not in unused}
             self.edges = edges
+            done.set()
+            for peer in unused:
+                self._transport.hang_up(peer)
 
         self.route(routing)
         self.call(work)
+        done.wait()
 
     def route(self, routing: Routing) -> None:
         """Follow these tables from now on."""

@@ -18,7 +18,8 @@ LARGEST_MESSAGE = 10**15
 def make_plan(topology: Topology, message_bytes: int, pattern: str = "auto") -> Plan:
     """Plan a round in which each worker's encoded message has `message_bytes`.
 
-    `pattern` is "multicast", "merge" or "auto". The same arguments give the same plan.
+    `pattern` is "multicast", "merge" or "auto", which merges wherever there is a server. The same
+    arguments give the same plan.
     """
     if pattern not in ("auto", *PATTERNS):
         raise InputError(f"pattern must be auto, multicast or merge, not {pattern!r}")
@@ -32,7 +33,7 @@ def make_plan(topology: Topology, message_bytes: int, pattern: str = "auto") -> 
         return plan_multicast(fabric, message_bytes, multicast_bound(fabric))
 
     merged = plan_merge(fabric, message_bytes, merge_bound(fabric))
-    if pattern == "merge":
+    if pattern == "merge" or fabric.servers:
         return merged
     to_beat, bound = MERGE_MARGIN * merged.seconds, multicast_bound(fabric)
     if bound * message_bytes > to_beat:

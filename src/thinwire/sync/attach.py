@@ -56,18 +56,12 @@ class _Alone(Sync):
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         super().__init__(model, Ledger())
-        self._optimizers = optimizers
-        stepping.listen(self)
+        self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
 
-    def follows(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._optimizers
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        """There is nothing to wait for."""
-
-    def after_step(self, optimizer: Optimizer) -> None:
+    def _count(self, *_: Any) -> None:
         self._ledger.steps += 1
 
     def finish(self) -> None:
         super().finish()
-        stepping.stop_listening(self)
+        for hook in self._hooks:
+            hook.remove()

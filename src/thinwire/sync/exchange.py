@@ -11,6 +11,7 @@ from thinwire.compress.entries import Update
 from thinwire.errors import FrameError
 from thinwire.net.mesh import Mesh
 from thinwire.net.message import Key, Kind, Message
+from thinwire.route.topology import Topology
 from thinwire.sync.merger import Merger
 from thinwire.sync.notes import Note, Notes, seal, unseal
 from thinwire.sync.program import VERSIONS, Program
@@ -20,8 +21,10 @@ from thinwire.sync.routes import Routes
 class Exchange:
     """One worker's side. `shares` are the ranks' parts in the mean, and sum to 1."""
 
-    def __init__(self, mesh: Mesh, routes: Routes, shares: Sequence[float]) -> None:
-        self.mesh, self.routes, self.shares = mesh, routes, shares
+    def __init__(
+        self, mesh: Mesh, network: Topology, routes: Routes, shares: Sequence[float]
+    ) -> None:
+        self.mesh, self.network, self.routes, self.shares = mesh, network, routes, shares
         self.merger = Merger(mesh, routes, shares)
         self._announced: Program | None = None
 

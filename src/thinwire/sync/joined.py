@@ -17,6 +17,8 @@ from thinwire.compress.compressor import Compressor, Controller
 from thinwire.errors import InputError, ThinwireError
 from thinwire.net.collective import Group
 from thinwire.net.seat import Seat
+from thinwire.route.plan import Plan
+from thinwire.route.topology import Topology
 from thinwire.sync import state as saved
 from thinwire.sync.agenda import Agenda
 from thinwire.sync.align import align, average, checksum, differences
@@ -105,6 +107,11 @@ class Joined(Sync):
         if detail:
             stats |= {"layers": self._rounds.layers(), "schedule": self._ledger.overlaps()}
         return stats
+
+    def routes(self) -> tuple[Topology, Plan]:
+        """The network, as it was given or measured, and the plan in force."""
+        exchange = self._rounds.exchange
+        return exchange.network, getattr(exchange.routes, self._agenda.pattern)
 
     def _compressors(self) -> Sequence[Compressor]:
         return [self._rounds.compressor]

@@ -19,7 +19,8 @@ _LAST_RESORT = 1e-6  # The rate given to pairs that can talk, but that the topol
 _PIECE_SECONDS = 0.004
 _LARGE = 10**7  # Bytes. On an even network, a merge for this many sends just what a ring does.
 _LEAST_CUT = 200  # Bytes. A smaller part of a message is not worth a header of its own.
-_PIECE = 4096  # Paths are the quickest for a piece of about this size.
+_PIECE = 4096  # Paths are the quickest for a piece of this size, or for a merge's chunk.
+_DETOUR_SECONDS = 0.02  # A further hop doubles the traffic, so noise in a probe must not earn one.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Routes:
 
     def routing(self, node: int) -> Routing:
         """One node's tables."""
-        costs = {(a, b): _PIECE / rate + latency + 1e-4 for a, b, rate, latency in self.hops}
+        size = max(_PIECE, self.merge_bytes / len(self.names) * (self.pattern == "merge"))
+        costs = {(a, b): size / rate + delay + _DETOUR_SECONDS for a, b, rate, delay in self.hops}
         next_hop = dict(enumerate(next_hops(len(self.names), costs)[node].tolist()))
         me = self.names[node]
         plan = self.multicast or self.merge
@@ -129,7 +131,7 @@ def choose_routes(
     basis = network if trusted else Topology.uniform(network.workers, _NOMINAL_RATE)
     pattern, multicast, merge = options.pattern, None, None
     # Multicast must never send more than a dense ring all-reduce would.
-    if pattern == "auto" and (network.named("server") or ratio < workers / 2):
+    if pattern == "auto" and ratio < workers / 2:
         pattern = "merge"
     merge_bytes = size
     if ratio == 1 and pattern == "merge" and not trusted and size > 1000 * workers:

@@ -90,7 +90,7 @@ def join(seat: Seat, options: Options, terms: Terms, dense_bytes: int, ratio: fl
         routes = None
         if mesh.node == 0:
             routes = choose_routes(network, names, mesh.edges, options, dense_bytes, ratio)
-        exchange = Exchange(mesh, joining.share_routes(routes), joining.shares)
+        exchange = Exchange(mesh, network, joining.share_routes(routes), joining.shares)
         joining.everyone.gather()
     return exchange
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -101,34 +99,3 @@ def _after(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         listeners, _step.frame, _step.listeners = _step.listeners, None, ()
         for listener in listeners:
             listener.after_step(optimizer)
-
-
-class ScalerWatch:
-    """Calls `on_skip` when a GradScaler is about to skip this optimizer's step.
-
-    The scaler calls no hook then, and the other ranks must hear of it before this one enters a
-    collective of the user's. But it does ask the optimizer whether it can unscale by itself.
-    This object stands as the answer, which is no. An optimizer that says yes is never skipped.
-    """
-
-    _QUESTION = "_step_supports_amp_scaling"
-
-    def __init__(self, optimizer: Optimizer, on_skip: Callable[[], None]) -> None:
-        self._optimizer, self._on_skip = optimizer, on_skip
-        answer = getattr(optimizer, self._QUESTION, False)
-        if not isinstance(answer, ScalerWatch) and not answer:
-            setattr(optimizer, self._QUESTION, self)
-
-    def __bool__(self) -> bool:
-        if isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler):
-            groups = self._optimizer.param_groups
-            grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-            dense = [g.coalesce().values() if g.is_sparse else g for g in grads if g.numel()]
-            largest = torch.nn.utils.get_total_norm([g for g in dense if g.numel()], float("inf"))
-            if not largest.isfinite():
-                self._on_skip()
-        return False
-
-    def remove(self) -> None:
-        if vars(self._optimizer).get(self._QUESTION) is self:
-            delattr(self._optimizer, self._QUESTION)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -20,13 +19,14 @@ from thinwire.sync import filters, stepping
 from thinwire.sync import state as saved
 from thinwire.sync.align import align
 from thinwire.sync.ending import conclude
-from thinwire.sync.gate import Gate
 from thinwire.sync.hooks import StateHooks, silence, unwrap_model
 from thinwire.sync.joined import Joined, owners
+from thinwire.sync.landing import Landing
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 from thinwire.sync.pacer import CEILINGS, is_traced
 from thinwire.sync.replica import Replica, storage_of
+from thinwire.sync.skips import Skips
 from thinwire.sync.trainees import Trainees
 
 _OFTEN = 2  # A tensor that was written before this many steps is taken to be under a constraint.
@@ -41,10 +41,9 @@ class UpdateSync(Joined):
         model, ddp = unwrap_model(model)
         self._trainees = Trainees(model, optimizers, lambda p: id(p) not in owners)
         super().__init__(model, self._trainees.at_start(), options, seat, CEILINGS)
-        self._lock = threading.RLock()  # Another thread may touch a weight, as autograd's do.
-        self._gate, self._gain = Gate(self._on_use), filters.Gain()
+        self._landing, self._gain = Landing(self._rounds, self._pacer), filters.Gain()
+        self._gate, self._skips = self._landing.gate, Skips(self._skip, self._undo)
         self._state_hooks = StateHooks(self, self._undo)
-        self._watched: set[int] = set()
         self._before: dict[str, torch.Tensor] = {}  # Newly trained tensors, before their step.
         self._loaded: set[int] = set()
         self._restored: Any = None
@@ -54,12 +53,12 @@ class UpdateSync(Joined):
         self._rounds.on_landed = self._on_landed
         self._take_on(self._trained)
         for optimizer in optimizers:
-            self._watch(optimizer)
+            self._skips.watch(optimizer)
         if ddp is not None:
             silence(ddp, self._undo)
         stepping.listen(self)
         self._undo.callback(stepping.stop_listening, self)
-        self._undo.callback(lambda: self._gate.open(self._gate.closed))
+        self._undo.callback(self._landing.open)
         if self._overlaps:
             self._pacer.guess_order()
             self._hold_back()
@@ -74,34 +73,20 @@ class UpdateSync(Joined):
         self._trainees.add(tensors.values())
         self._state_hooks.cover(self.model)
 
-    def _watch(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._watched:
-            self._watched.add(id(optimizer))
-            self._undo.callback(stepping.ScalerWatch(optimizer, self.skip).remove)
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                with self._rounds.failing_together():
-                    yield
-            except ThinwireError:
-                self._gate.open(self._gate.closed)
-                raise
-
     # Steps.
 
     def follows(self, optimizer: Optimizer) -> bool:
         return self._trainees.follows(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        self._watch(optimizer)
+        self._skips.watch(optimizer)
         self._end_pass()
         awake = self._trainees.awakened(optimizer)
         self._before |= {n: p.detach().clone() for n, p in awake.items() if n not in self._before}
 
     def after_step(self, optimizer: Optimizer) -> None:
-        with self._working():
+        self._skips.stepped()
+        with self._landing.working():
             since = self._ledger.now()
             self._replica.accumulate(self._coefficients(optimizer))
             self._ledger.spent("encode", since)
@@ -113,18 +98,21 @@ class UpdateSync(Joined):
 
     def skip(self) -> None:
         if not self.finished:
-            self._end_pass()
-            with self._working():
-                self._count_step(moved=False)
+            self._skips.asked()
+
+    def _skip(self) -> None:
+        self._end_pass()
+        with self._landing.working():
+            self._count_step(moved=False)
 
     def _end_pass(self) -> None:
         self._refuse_if_showing("optimizer.step()")
-        with self._working():
+        with self._landing.working():
             if self._rounds.failure:
                 raise self._rounds.failure
             self._gate.audit()
             if not self._options.late:
-                self._land()
+                self._landing.land()
             self._ledger.step_ended()
             self._pacer.step_ended(self._steps_here, self._ledger.clock())
             self._absorb()
@@ -165,7 +153,7 @@ class UpdateSync(Joined):
         ledger.steps += 1
         self._steps_here += 1
         if ledger.steps % every == 0:
-            self._land()
+            self._landing.land()
             note, self._note = self._note, {}
             if self.rank == 0:
                 note |= self._pacer.propose(self._rounds.usage[1], self._gate.unproved)
@@ -178,37 +166,14 @@ class UpdateSync(Joined):
             ledger.dense_bytes += 4 * self._replica.size * every * (ratio is not None)
             self._unchecked = False
             if self._before or not (self._overlaps or self._options.late):
-                self._land()
+                self._landing.land()
         if self._overlaps:
             self._hold_back()
 
-    # Applying the round in flight.
-
     def _hold_back(self) -> None:
-        """Wait now for the weights whose first use may go unseen, and gate the others."""
-        rounds, gate = self._rounds, self._gate
-        for t in sorted(
-            gate.unproved | set(np.flatnonzero(self._replica.edits >= _OFTEN).tolist())
-        ):
-            rounds.land(t)
-        if is_traced(self._steps_here):
-            gate.close(range(len(gate.parameters)))
-        elif flight := rounds.flight:
-            gate.close(t for t, slot in flight.program.last_slot.items() if slot >= flight.applied)
-
-    def _on_use(self, t: int) -> None:
-        with self._working():
-            if is_traced(self._steps_here):
-                self._rounds.land(t)
-                self._pacer.first_uses[t] = self._ledger.clock()
-                self._gate.open([t])
-            else:
-                self._gate.open([t, *self._rounds.land(t)])
-
-    def _land(self) -> None:
-        with self._working():
-            self._rounds.land()
-            self._gate.open(self._gate.closed)
+        # A constraint that is applied through an alias must still come after the round.
+        constrained = np.flatnonzero(self._replica.edits >= _OFTEN).tolist()
+        self._landing.hold_back(constrained, is_traced(self._steps_here))
 
     def _on_landed(self, notes: Notes) -> None:
         if notes:
@@ -220,7 +185,7 @@ class UpdateSync(Joined):
     @torch.inference_mode(False)
     def _grow(self, names: Sequence[str]) -> None:
         """All ranks take on tensors that some rank has begun to train, in a round of their own."""
-        self._gate.open(self._gate.closed)
+        self._landing.open()
         replica, named = self._replica, self._trainees.named()
         if absent := [name for name in names if name not in named]:
             raise ThinwireError(f"another rank trains {absent[0]}, which rank {self.rank} lacks")
@@ -242,7 +207,7 @@ class UpdateSync(Joined):
     # Saving, loading and evaluating.
 
     def shared_copy(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        self._land()
+        self._landing.land()
         if (t := self._trainees.number.get(id(parameter))) is None:
             return None
         copy = torch.empty_like(parameter.data)
@@ -250,7 +215,7 @@ class UpdateSync(Joined):
         return copy
 
     def before_load(self) -> None:
-        self._land()
+        self._landing.land()
 
     def after_load(self, old: torch.Tensor, new: torch.Tensor) -> None:
         if (t := self._trainees.number.get(id(old))) is None:
@@ -261,25 +226,28 @@ class UpdateSync(Joined):
         replica.reset([t])
         self._loaded.add(t)
         self._unchecked = True
+        if len(self._loaded) < len(replica.names):
+            return
+        self._rounds.exchange.merger.leftovers.clear()
         # The weights that belong to a state which was loaded first must not clear it.
-        if self._restored is not None and len(self._loaded) == len(replica.names):
+        if self._restored is not None:
             entries = saved.sort_out(self._restored, self.rank)[0]["tensors"]
             rows = [(t, entries[n]) for n, t in replica.number.items() if n in entries]
             if rows and all(saved.fits(replica, t, entry) for t, entry in rows):
                 self.load_state_dict(self._restored)
 
     def state_dict(self) -> saved.State:
-        self._land()
+        self._landing.land()
         if not (self.finished or self._showing_shared or self._rounds.failure):
-            with self._working():
+            with self._landing.working():
                 self._absorb()
         return super().state_dict() | {"gain": asdict(self._gain)}
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         self._refuse_if_showing("sync.load_state_dict()")
         if not self.finished:
-            self._land()
-            with self._working():
+            self._landing.land()
+            with self._landing.working():
                 self._absorb()
         super().load_state_dict(state)
         self._gain = filters.Gain(**saved.sort_out(state, self.rank)[0]["gain"])
@@ -290,7 +258,7 @@ class UpdateSync(Joined):
         if self.finished or self._showing_shared:
             yield
             return
-        self._land()
+        self._landing.land()
         self._showing_shared = True
         try:
             with self._replica.showing_shared():
@@ -306,16 +274,16 @@ class UpdateSync(Joined):
         if self.finished:
             return
         self._refuse_if_showing("finish()")
-        with self._working():
+        with self._landing.working():
             if not self._options.late:
-                self._land()
+                self._landing.land()
             replica = self._replica
             kept = replica.passes.edited() | (replica.edits >= _OFTEN)
             kept[list(self._loaded)] = True
             pinned = {t: replica.weights[t].clone() for t in np.flatnonzero(kept).tolist()}
             self._absorb()
             if self._before:  # With `sync_every`, they may not have been announced yet.
-                self._land()
+                self._landing.land()
                 self._rounds.send(None, {"new": list(self._before)})
             self._agree_on_the_rest(*conclude(self._rounds, self._group, pinned, self._loaded))
         self._close(None)
