@@ -15,19 +15,26 @@ from torch import nn
 from torch.nn import functional
 
 from thinwire.lab.emulator import emulate
+from thinwire.lab.launch import run_local
 from thinwire.lab.models import Transformer, build_model
 from thinwire.route.topology import Topology
 
 
-def on_ranks(network: Topology, work: Callable[..., Any], *args: Any) -> list[Any]:
-    """Each rank's `work(rank, *args)`. The arguments and the results go through JSON."""
+def on_ranks(network: Topology | int, work: Callable[..., Any], *args: Any) -> list[Any]:
+    """Each rank's `work(rank, *args)`. The arguments and the results go through JSON.
+
+    A number in place of a network means so many ranks on loopback.
+    """
     with tempfile.TemporaryDirectory() as folder:
         job = json.dumps([work.__name__, args, folder])
-        env = {"BENCHMARK_JOB": job, "OMP_NUM_THREADS": "1"}
-        if code := emulate(network, [sys.executable, sys.argv[0]], env):
+        command, env = [sys.executable, sys.argv[0]], {"BENCHMARK_JOB": job, "OMP_NUM_THREADS": "1"}
+        if isinstance(network, int):
+            workers, code = network, run_local(command, network, env)
+        else:
+            workers, code = len(network.workers), emulate(network, command, env)
+        if code:
             sys.exit(code)
-        ranks = range(len(network.workers))
-        return [json.loads(Path(folder, str(rank)).read_text()) for rank in ranks]
+        return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(workers)]
 
 
 def run(main: Callable[[], None]) -> None:

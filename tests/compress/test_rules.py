@@ -106,6 +106,12 @@ def test_low_ratios_spend_their_bits_on_magnitudes(rule, ratio):
 
 
 @pytest.mark.parametrize("rule", RULES)
+def test_an_idle_layer_does_not_keep_the_others_from_their_bytes(rule):
+    residual = filled([np.zeros(1_000_000), np.random.default_rng(0).normal(size=10_000)])
+    assert len(send(Compressor(RULES[rule]), residual, 4000)[0]) == pytest.approx(4000, rel=0.05)
+
+
+@pytest.mark.parametrize("rule", RULES)
 def test_no_rule_touches_the_global_generators(rule):
     residual = filled([np.random.default_rng(0).normal(size=n) for n in SIZES])
     before = torch.get_rng_state(), np.random.get_state()[1:3]

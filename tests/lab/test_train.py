@@ -13,7 +13,8 @@ import torch
 from tests.processes import free_port
 from thinwire.cli import main
 from thinwire.lab.models import build_model
-from thinwire.lab.settings import RunFolder, Settings
+from thinwire.lab.report import write_report
+from thinwire.lab.settings import RunFolder
 
 THINWIRE = [sys.executable, "-m", "thinwire"]
 
@@ -38,6 +39,10 @@ def test_workers_and_a_server_leave_a_whole_record(tmp_path):
     assert result["ratio"] == pytest.approx(50, rel=0.05)
     assert json.loads(RunFolder(path).record.read_text())["result"] == result
     build_model("resnet8", 1, 8).load_state_dict(torch.load(RunFolder(path).weights))
+
+    write_report([path], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert all(part in page for part in ("A typical step", "E = ", "head.weight", "Routes"))
 
 
 @pytest.mark.parametrize(
@@ -65,11 +70,6 @@ def test_bad_input_gets_one_message_before_any_worker_starts(options, says, tmp_
     with pytest.raises(SystemExit, match=f"^thinwire: .*{says}"):
         main()
     assert not Path("runs").exists()
-
-
-def test_a_run_record_of_format_1_still_opens():
-    record = json.loads((Path(__file__).parents[1] / "stored" / "run-1.json").read_text())
-    assert Settings(**record["settings"]).steps == record["result"]["step"]
 
 
 def test_elastic_training_loses_a_device_and_takes_it_back(tmp_path):

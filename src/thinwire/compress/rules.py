@@ -124,11 +124,11 @@ def _largest(
 ) -> Choice | None:
     """The `counts[t]` largest magnitudes of each tensor, or all that are not zero."""
     counts = np.minimum(counts, residual.sizes)
-    if counts.sum() > most:
-        return None
-    floors, limit = _rough_floors(residual, counts), 2 * int(counts.sum()) + 2**18
+    floors, limit = _rough_floors(residual, counts), 2 * min(int(counts.sum()), most) + 2**18
     while True:
         if (found := residual.gather(floors, limit, 0.0)) is None:
+            if counts.sum() > most:  # Only now is it clear that zeros do not make up the counts.
+                return None
             limit *= 4
         elif (short := (found.counts < counts) & (floors > 0)).any():
             floors[short] = 0

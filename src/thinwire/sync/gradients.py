@@ -158,8 +158,8 @@ class GradientSync(Joined):
         ledger.dense_bytes += 4 * replica.size
         ledger.encoded_bytes += sum(map(len, flight.sent))
         if not self._agenda.lossless and len(self._budgets) == len(self._lanes):
-            levels = [c.controller.level for c in self._lane_compressors[: len(self._lanes)]]
-            self._budgets = rebalance(self._budgets, np.array(levels))
+            controllers = [c.controller for c in self._lane_compressors[: len(self._lanes)]]
+            self._budgets = rebalance(self._budgets, controllers)
         for bucket, future in self._buckets:
             result = bucket.buffer()
             for t, gradient in self._gradients(bucket):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from thinwire.compress.compressor import Controller
 from thinwire.sync.program import Program
 
 MOST_LANES = 4
@@ -39,9 +41,13 @@ def lanes_of(program: Program, lossless: bool) -> list[Lane]:
     return lanes
 
 
-def rebalance(shares: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Move bytes toward the lanes whose level is highest, until all share one."""
-    logs = np.log(np.maximum(levels, 1e-30))
-    moved = shares * np.exp(np.clip(logs - shares @ logs, -0.3, 0.3))
+def rebalance(shares: np.ndarray, controllers: Sequence[Controller]) -> np.ndarray:
+    """Move bytes toward the lanes whose level is highest, until all share one.
+
+    Steps shrink as rounds pass, or the shares would swing where a few bytes move a level far.
+    """
+    logs = np.log(np.maximum([controller.level for controller in controllers], 1e-30))
+    most = max(1 / (controllers[0].rounds + 2), 0.02)
+    moved = shares * np.exp(np.clip(logs - shares @ logs, -most, most))
     moved = np.maximum(moved / moved.sum(), 0.02)
     return moved / moved.sum()
