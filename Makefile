@@ -19,7 +19,7 @@ demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest --quiet --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -17,21 +17,19 @@ from pathlib import Path
 ADAMW, SIXTEEN = "--optimizer adamw", "--workers 16 --batch 16 --steps 300"
 RUNS = {  # A name, the options, and the number of seeds.
     "dense": ("--method ddp", 3),
+    "100": ("--ratio 100", 1),
+    "1000": ("--ratio 1000", 1),
     "300": ("--ratio 300", 3),
     "adamw-dense": (f"{ADAMW} --method ddp", 2),
     "adamw-1": (f"{ADAMW} --ratio 1", 2),
-    "adamw-100": (f"{ADAMW} --ratio 100", 2),
     "adamw-300": (f"{ADAMW} --ratio 300", 2),
     "late-100": ("--ratio 100 --late", 1),
     "every-4-100": ("--ratio 100 --sync-every 4", 1),
-    "every-4-300": ("--ratio 300 --sync-every 4", 1),
     "merge-50": ("--ratio 50 --pattern merge", 1),
-    "merge-300": ("--ratio 300 --pattern merge", 1),
     "16-dense": (f"{SIXTEEN} --method ddp", 1),
     "16-multicast-100": (f"{SIXTEEN} --ratio 100 --pattern multicast", 1),
     "16-merge-50": (f"{SIXTEEN} --ratio 50 --pattern merge", 1),
     "hook-16": ("--ratio 16 --method hook", 1),
-    "hook-100": ("--ratio 100 --method hook", 1),
 }
 
 

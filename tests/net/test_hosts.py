@@ -10,8 +10,6 @@ import pytest
 from thinwire.lab.emulator import emulate, unavailable
 from thinwire.route.topology import Link, Node, Topology
 
-pytestmark = pytest.mark.xdist_group("hosts")
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, request):

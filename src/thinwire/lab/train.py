@@ -34,6 +34,10 @@ _SCORES, _QUICK_TEST = 10, 1000  # How often a run is scored on its way, and on 
 
 Row = dict[str, Any]
 
+# If DDP is the last to hold a gloo group, it joins the group's threads without releasing the GIL,
+# and hangs if one of them needs it to free the last all-reduce. So groups are kept until the end.
+_groups: list[Any] = []
+
 
 def prepare(settings: Settings, workers: int) -> tuple[Recipe, Options]:
     """Everything that can fail on the user's account, short of meeting the other ranks."""
@@ -115,21 +119,14 @@ def _connect(
     from thinwire.sync.register import register  # Needs torch.distributed, as a lone rank does not.
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=max(5 * settings.timeout, 300)))
-    stack.push(_leave_group)
+    _groups.append(dist.group.WORLD)
+    stack.callback(dist.destroy_process_group)
     # The strides differ only where a dimension has size 1, which costs nothing.
     warnings.filterwarnings("ignore", "Grad strides do not match")
     # All ranks have built the same weights from the seed, and BatchNorm's are taken at the end.
     ddp = DistributedDataParallel(recipe.model, init_sync=False)
     keep_buffers_local(ddp, stack)
     return ddp, None if settings.method == "ddp" else stack.enter_context(register(ddp, **keywords))
-
-
-def _leave_group(kind: type | None, *_: object) -> None:
-    # If DDP frees the group while a gloo thread is still freeing the last all-reduce, each waits
-    # for the other. The barrier lets that thread finish.
-    if kind is None:
-        dist.barrier()
-        dist.destroy_process_group()
 
 
 def _resume(settings: Settings, recipe: Recipe, folder: RunFolder, sync: Sync | None) -> int:

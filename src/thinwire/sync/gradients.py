@@ -111,7 +111,7 @@ class GradientSync(Joined):
         if self._rounds.flight is not None:
             raise ThinwireError(f"a backward pass broke off on rank {self.rank}, in mid-round")
         self._ledger.step_ended()
-        self._pacer.step_ended(self._steps_here, self._ledger.clock())
+        self._pacer.step_ended(self._steps_here, self._ledger)
         self._lanes = lanes_of(self._rounds.begin().program, self._agenda.lossless)
         if not self._agenda.lossless:
             self._lanes = [*self._lanes[: MOST_LANES - 1], *_joined(self._lanes[MOST_LANES - 1 :])]

@@ -38,6 +38,7 @@ class Joined(Sync):
     """A `Sync` with peers. `trained` are the tensors that its rounds carry."""
 
     _holds = "updates"
+    _rounds: Rounds
 
     def __init__(
         self,

@@ -13,15 +13,16 @@ import numpy as np
 from thinwire.route.units import format_size
 from thinwire.schedule import Graph, Op, order, pack, timing_free_order
 from thinwire.sync.agenda import Agenda
+from thinwire.sync.ledger import Ledger
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 
 CEILINGS = {"multicast": 100.0, "merge": 50.0}
 """The highest automatic ratios. docs/results.md has the accuracy at each."""
 
-LEAST_RATIO = 32.0  # Below this, coding costs the processor more than it saves any link.
+_LEAST_RATIO = 2.0
 _TRANSFER_SHARE, _STEADY_GROUPS = 0.1, 12
-_MESSAGE_SECONDS, _HEADER_BYTES = 1e-4, 130  # The cost of each message of a transfer.
+_MESSAGE_SECONDS, _HEADER_BYTES = 2e-4, 130  # The cost of each message of a transfer.
 
 
 def is_traced(step: int) -> bool:
@@ -40,8 +41,9 @@ class Pacer:
         self._agenda, self._options, self._workers = agenda, options, workers
         self._ceiling = ceiling
         self._step_seconds: deque[float] = deque(maxlen=16)
+        self._coding: deque[float] = deque(maxlen=16)  # Seconds a step, times the ratio then.
         self._traces: deque[dict[int, float]] = deque(maxlen=3)
-        self._began: float | None = None
+        self._began: tuple[float, float] | None = None
         self._due = False
         self._bytes = np.zeros(0)  # A running mean for each tensor.
         self.first_uses: dict[int, float] = {}
@@ -57,11 +59,15 @@ class Pacer:
     def _message_bytes(self) -> float:
         return 4 * float(self._agenda.sizes.sum()) / self._agenda.round_ratio
 
-    def step_ended(self, step: int, clock: float) -> None:
+    def step_ended(self, step: int, ledger: Ledger) -> None:
         """The passes before `step`, counted from this run's start, have been made."""
+        clock, coded = ledger.clock(), ledger.seconds["encode"] + ledger.seconds["apply"]
         if self._began is not None:
-            self._step_seconds.append(clock - self._began)
-        self._began = clock
+            coding = coded - self._began[1]
+            self._step_seconds.append(clock - self._began[0] - coding)
+            if not self._agenda.lossless and step > 1:  # The first has no threshold to start from.
+                self._coding.append(coding * self._agenda.ratio)
+        self._began = clock, coded
         if self.first_uses:
             times = [*self.first_uses.values(), clock]
             self._traces.append(dict(zip(self.first_uses, np.diff(times).tolist(), strict=True)))
@@ -105,10 +111,12 @@ class Pacer:
         cause = f"{format_size(dense)} would take {lossless:.3g} s of a {step:.3g} s step"
         if lossless <= allowed:
             return 1.0, f"lossless, as only {cause}"
-        needed = max(dense * routes.byte_seconds / allowed, LEAST_RATIO * every)
+        # On a quick link, coding a byte takes longer than sending it.
+        coding = statistics.mean(self._coding) if self._coding else math.inf
+        needed = max((dense * routes.byte_seconds + coding) / allowed, _LEAST_RATIO * every)
         if needed >= self._ceiling:
             return self._ceiling, f"the safe ceiling, as {cause}"
-        return round(needed), f"enough to keep transfers under a tenth of a step, as {cause}"
+        return round(needed), f"enough to code and send in a tenth of a step, as {cause}"
 
     def _groups(
         self, gaps: dict[int, float], weights: np.ndarray, ordering: Callable[[Graph], list]

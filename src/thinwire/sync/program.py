@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 
 from thinwire.compress.entries import Blocks, starts_of
-from thinwire.route.plan import merge_groups
 from thinwire.sync.routes import Routes
 
 VERSIONS = 128  # A program's version travels in seven bits.
@@ -68,8 +67,7 @@ def cut_chunks(routes: Routes, lo: int, hi: int) -> list[Chunk]:
     trees = routes.merge_trees
     if not trees:
         return []
-    groups = merge_groups(routes.merge_bytes, len(trees))
-    shares = np.cumsum([routes.trees[tree].share for tree in trees] * groups)
+    shares = np.cumsum([routes.trees[tree].share for tree in trees] * routes.merge_groups)
     ends = [lo, *(lo + np.round(shares / shares[-1] * (hi - lo))).astype(np.int64).tolist()]
     chunks = [(trees[i % len(trees)], ends[i], ends[i + 1]) for i in range(len(shares))]
     return [chunk for chunk in chunks if chunk[1] < chunk[2]]

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from thinwire.net.routing import Branch, Routing, next_hops
-from thinwire.route.plan import Plan, Tree
+from thinwire.route.plan import Plan, Tree, merge_groups
 from thinwire.route.topology import Topology
 from thinwire.sync.options import Options
 
@@ -18,6 +18,7 @@ _NOMINAL_RATE = 10e6  # Of the even network that stands in where timing must not
 _LAST_RESORT = 1e-6  # The rate given to pairs that can talk, but that the topology does not join.
 _PIECE_SECONDS = 0.004
 _LARGE = 10**7  # Bytes. On an even network, a merge for this many sends just what a ring does.
+_COARSER = 256
 _LEAST_CUT = 200  # Bytes. A smaller part of a message is not worth a header of its own.
 _PIECE = 4096  # Paths are the quickest for a piece of this size, or for a merge's chunk.
 _DETOUR_SECONDS = 0.02  # A further hop doubles the traffic, so noise in a probe must not earn one.
@@ -33,6 +34,7 @@ class Routes:
     merge: Plan | None
     merge_follows_links: bool
     merge_bytes: int
+    merge_groups: int
     hops: Sequence[tuple[int, int, float, float]]  # From, to, bytes a second, latency.
     byte_seconds: float  # What each byte of a worker's message adds to a lossy round.
     lossless_seconds: float
@@ -84,13 +86,14 @@ class Routes:
         me = self.names[node]
         plan = self.multicast or self.merge
         assert plan is not None
-        # A merge sums whole chunks, so on quick links it has no use for small pieces.
+        # Quick links have no use for small pieces, least of all for chunks that are summed whole.
         slowest = min(rate for _, _, rate, _ in self.hops if rate > _LAST_RESORT)
         bulk = max(plan.piece_bytes, int(slowest * _PIECE_SECONDS))
+        piece = max(plan.piece_bytes, bulk // 4)
         branches = [
             Branch(
                 tuple(self.number[b] for a, b in tree.edges if a == me),
-                bulk if tree.up else plan.piece_bytes,
+                bulk if tree.up else piece,
                 not tree.up or self.merge_follows_links,
             )
             for tree in self.trees
@@ -104,7 +107,7 @@ class Routes:
             for child in branch.children
         }
         windows = {
-            b: 4 * plan.piece_bytes + 3 * rate * (2 * latency + 0.03)
+            b: 4 * piece + 3 * rate * (2 * latency + 0.03)
             for a, b, rate, latency in self.hops
             if a == node and b in shared
         }
@@ -161,6 +164,9 @@ def choose_routes(
     lossless = dense_bytes * (byte_seconds(merge, merge_bytes) if merge and multicast else lossy)
     known = {hop[:2] for hop in hops}
     hops += [(a, b, _LAST_RESORT, 0.0) for a, b in sorted(talking) if (a, b) not in known]
-    return Routes(
-        names, chosen.pattern, multicast, merge, trusted, merge_bytes, hops, lossy, lossless
-    )
+    # Where a lossless merge is quick, or its trees are shallow, the cost of each chunk matters
+    # more than a pipeline does.
+    coarse = multicast is not None or (ratio == 1 and not trusted)
+    groups = merge_groups(merge_bytes // (_COARSER if coarse else 1), len((merge or chosen).trees))
+    plans = chosen.pattern, multicast, merge, trusted, merge_bytes, groups
+    return Routes(names, *plans, hops, lossy, lossless)

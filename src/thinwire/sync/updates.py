@@ -114,7 +114,7 @@ class UpdateSync(Joined):
             if not self._options.late:
                 self._landing.land()
             self._ledger.step_ended()
-            self._pacer.step_ended(self._steps_here, self._ledger.clock())
+            self._pacer.step_ended(self._steps_here, self._ledger)
             self._absorb()
             self._loaded, self._restored = set(), None
 
