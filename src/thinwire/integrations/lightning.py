@@ -29,7 +29,7 @@ _BASES: Any = [
     if find_spec(name.partition(".")[0])
 ]
 if not _BASES:
-    raise ModuleNotFoundError("Lightning is missing: pip install 'thinwire[lightning]'")
+    raise ModuleNotFoundError("Lightning is missing: pip install lightning")
 
 
 class ThinwireCallback(*_BASES):  # type: ignore[misc]

@@ -43,7 +43,7 @@ def plan_figure(topology: Topology, plan: Plan) -> Figure:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise InputError("pictures need Matplotlib: pip install 'thinwire[plot]'") from None
+        raise InputError("pictures need Matplotlib, which the extra named plot installs") from None
 
     shown = sorted(plan.trees, key=lambda tree: -tree.share)[:_MOST_TREES]
     columns = min(len(shown), 3)

@@ -36,7 +36,7 @@ _NORMALISING = optim.Adam, optim.AdamW, optim.NAdam, optim.RMSprop, optim.Adagra
 def lead_filter(
     optimizer: optim.Optimizer, group: dict[str, Any], ratio: float, late: bool
 ) -> tuple[float, float]:
-    """`keep` and `lead` for one parameter group; both 0 for an unknown optimizer or ratio 1."""
+    """`keep` and `lead` for a parameter group. On time, 0 for an unknown optimizer or ratio 1."""
     momentum = 0.0
     if isinstance(optimizer, _ADAMS):
         momentum = float(group["betas"][0])
@@ -46,9 +46,10 @@ def lead_filter(
     if group.get("nesterov") or isinstance(optimizer, optim.NAdam):
         lag *= momentum
     kept = lag / (1 + (ratio - 1) / _HALF_LAG_RATIO)
-    ahead = lag - kept + _LATE_LEAD * late
-    keep = kept / (1 + kept) if ahead else 0.0
-    return keep, ahead * (1 - keep)
+    if late:  # Under a delay, it is the momentum that keeps training stable, so most of it stays.
+        return 0.0, _LATE_LEAD + min(lag - kept, _LATE_LEAD)
+    keep = kept / (1 + kept) if lag > kept else 0.0
+    return keep, (lag - kept) * (1 - keep)
 
 
 def normalises(optimizer: optim.Optimizer) -> bool:
