@@ -166,7 +166,7 @@ def test_a_server_runs_the_relay_until_the_workers_are_done(run, tmp_path):
     script = "result = json.loads(pair(0, 1).makefile().readline())"
     (relay,) = run(Topology.star(["phone"], "cloud", 1e8), script, PYTHONPATH=str(tmp_path))
     assert (relay["words"], relay["THINWIRE_NODE"], relay["WORLD_SIZE"]) == (
-        ["relay"],
+        ["relay", "--standby"],
         "cloud",
         "1",
     )

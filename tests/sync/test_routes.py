@@ -7,6 +7,7 @@ import thinwire
 from tests.loops import CutNetwork, agreed, dense, fit, flat, mlp, push, sgd, trained
 from thinwire.lab.simulate import simulate
 from thinwire.net import rendezvous
+from thinwire.net.seat import Seat
 from thinwire.route.topology import Link, Node, Topology
 from thinwire.sync.state import owed
 
@@ -125,6 +126,14 @@ def test_a_pair_that_cannot_talk_is_routed_round(ratio, short_dial):
 def test_a_rank_that_no_one_can_reach_is_named_before_training(short_dial):
     errors = simulate(3, trained(), CutNetwork(lambda *pair: 2 in pair).listen, keep_errors=True)
     assert all("rank 0, rank 1 cannot talk to rank 2" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize(("relays", "expected"), [([], False), (["r"], True)])
+def test_a_relay_on_standby_learns_whether_the_run_needs_it(relays, expected):
+    store = torch.distributed.HashStore()
+    with pytest.raises(thinwire.PeerLost):
+        rendezvous.meet(Seat(store, 0, 2), relays, 0.001, 1, False)
+    assert rendezvous.invited(Seat(store, None, 0, "r")) is expected
 
 
 def test_a_topology_of_another_size_is_refused():

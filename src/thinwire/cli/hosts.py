@@ -1,5 +1,6 @@
 """`thinwire probe` and `thinwire relay`, which run on the hosts of a real network."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -47,8 +48,16 @@ def probe(
     print(f"Wrote {out}.")
 
 
-def relay(timeout: Timeout = 60.0, insecure: Insecure = False) -> None:
+def relay(
+    timeout: Timeout = 60.0,
+    insecure: Insecure = False,
+    standby: Annotated[
+        bool, Option("--standby", help="Wait without limit, and leave if not needed.")
+    ] = False,
+) -> None:
     """Be a relay or a server of one run. Set THINWIRE_NODE, MASTER_ADDR and MASTER_PORT."""
-    from thinwire.sync.relay import serve
+    if standby:  # PyTorch would print a stack when the store of a run that never attached closes.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from thinwire.sync.relay import serve, stand_by
 
-    serve(timeout, insecure)
+    (stand_by if standby else serve)(timeout, insecure)

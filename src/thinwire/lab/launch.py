@@ -16,7 +16,7 @@ from thinwire.errors import InputError
 
 MAX_WORKERS = 64
 GRACE = 3.0  # Seconds for a process to report an error of its own, or to obey a signal.
-RELAY = (sys.executable, "-m", "thinwire", "relay")
+RELAY = (sys.executable, "-m", "thinwire", "relay", "--standby")
 _POLL = 0.02
 
 # This shell reads a process group's number, and ends that group if the pipe closes: which it does

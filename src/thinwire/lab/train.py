@@ -124,7 +124,8 @@ def _connect(
     # The strides differ only where a dimension has size 1, which costs nothing.
     warnings.filterwarnings("ignore", "Grad strides do not match")
     # All ranks have built the same weights from the seed, and BatchNorm's are taken at the end.
-    ddp = DistributedDataParallel(recipe.model, init_sync=False)
+    quiet: dict[str, Any] = {"init_sync": False} if torch.__version__ >= "2.7" else {}
+    ddp = DistributedDataParallel(recipe.model, **quiet)
     keep_buffers_local(ddp, stack)
     return ddp, None if settings.method == "ddp" else stack.enter_context(register(ddp, **keywords))
 

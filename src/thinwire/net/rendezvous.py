@@ -65,6 +65,14 @@ def meet(
     return mesh, [card["name"] for card in board.cards]
 
 
+def invited(seat: Seat) -> bool:
+    """Wait for rank 0's card, and say whether its topology has this relay."""
+    try:
+        return seat.name in json.loads(seat.store.get("card/rank 0"))["relays"]
+    except RuntimeError:  # The store has gone, with a run that never attached.
+        return False
+
+
 _LOOPBACK_HINT = " MASTER_ADDR is a loopback address here: set it to this machine's own IP address."
 
 

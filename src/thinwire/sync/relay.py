@@ -7,11 +7,20 @@ import json
 from thinwire.compress.warm import warm_up
 from thinwire.errors import InputError, ThinwireError
 from thinwire.net.message import Kind, Message
-from thinwire.net.rendezvous import meet
+from thinwire.net.rendezvous import invited, meet
 from thinwire.net.seat import Seat, find_seat
 from thinwire.sync.merger import Merger
 from thinwire.sync.program import merge_program
 from thinwire.sync.startup import Joining, closing_on_error
+
+_PATIENCE = 1e6
+
+
+def stand_by(timeout: float, insecure: bool) -> None:
+    """Serve if the run asks for this node, however late. It need not."""
+    seat = find_seat(_PATIENCE, insecure, relay=True)
+    if invited(seat):
+        serve(timeout, insecure, seat)
 
 
 def serve(timeout: float = 60.0, insecure: bool = False, seat: Seat | None = None) -> None:
