@@ -2,8 +2,8 @@
 
     python benchmarks/accuracy.py --data DIR [NAME ...]
 
-Each run is `thinwire train` with real processes. Results are appended to a file as they come,
-and runs that it already holds are skipped.
+Runs are real processes, and all but PowerSGD's are `thinwire train`. Results are appended to a
+file as they come, and runs that it already holds are skipped.
 """
 
 import argparse
@@ -13,6 +13,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import torch.distributed as dist
+from harness import on_ranks, run
+from peers import low_rank
+
+from thinwire.lab.recipe import Recipe, load_data
+from thinwire.lab.settings import Settings
 
 ADAMW, SIXTEEN = "--optimizer adamw", "--workers 16 --batch 16 --steps 300"
 RUNS = {  # A name, the options, and the number of seeds.
@@ -30,10 +37,26 @@ RUNS = {  # A name, the options, and the number of seeds.
     "16-multicast-100": (f"{SIXTEEN} --ratio 100 --pattern multicast", 1),
     "16-merge-50": (f"{SIXTEEN} --ratio 50 --pattern merge", 1),
     "hook-16": ("--ratio 16 --method hook", 1),
+    "powersgd-4": (4, 1),  # A number in place of options is PowerSGD's rank.
+    "powersgd-1": (1, 1),
 }
 
 
-def train(options: str, seed: int, data: str) -> dict:
+def power_sgd(rank: int, matrix_rank: int, seed: int, data: str) -> dict:
+    settings = Settings(dataset="cifar10", data=data, seed=seed)
+    recipe = Recipe(settings, load_data(settings), rank, 4)
+    dist.init_process_group("gloo")
+    ddp, state = low_rank(matrix_rank, recipe.model, timing=False)
+    for step in range(settings.steps):
+        recipe.step(step, ddp)
+    ratio, _, values = state.compression_stats()
+    ring = 2 * 3 / 4 * 4 * values
+    return {"accuracy": rank or recipe.score(), "ratio": ratio, "bytes_sent": ring}
+
+
+def train(options: str | int, seed: int, data: str) -> dict:
+    if isinstance(options, int):
+        return on_ranks(4, power_sgd, options, seed, data)[0]
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "thinwire", "train", "--dataset", "cifar10", "--quiet"]
         command += ["--data", data, "--out", out, "--seed", str(seed), "--workers", "4"]
@@ -70,4 +93,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

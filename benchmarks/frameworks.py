@@ -19,10 +19,12 @@ import time
 import warnings
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from harness import STEADY
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -177,7 +179,9 @@ def measure(name, way, meter, steps):
         FRAMEWORKS[name](task, rows, way, folder)
         dist.barrier()
     assert len(task.marks) == WARM_UP + steps + 1
-    moved = torch.tensor([(task.marks[-1] - task.marks[WARM_UP]) / steps, meter() - start])
+    each = [b - a for a, b in pairwise(task.marks[WARM_UP:])]
+    usual = statistics.mean(each) if meter is sent else statistics.median(each)
+    moved = torch.tensor([usual, meter() - start])
     dist.all_reduce(moved)
     return (moved / 2).tolist()
 
@@ -222,7 +226,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     if "RANK" not in os.environ:
-        command, env = [sys.executable, *sys.argv], {"OMP_NUM_THREADS": "1"}
+        command, env = [sys.executable, *sys.argv], STEADY
         if args.part == "time":
             raise SystemExit(run_local(command, 2, env))
         # The emulator's counters are exact up to this rate.

@@ -19,6 +19,14 @@ from thinwire.lab.launch import run_local
 from thinwire.lab.models import Transformer, build_model
 from thinwire.route.topology import Topology
 
+# One thread for each rank. Left to itself, glibc hands some variants' activations back to the
+# kernel after each step and not others', which moves their times by a tenth or more.
+STEADY = {
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+}
+
 
 def on_ranks(network: Topology | int, work: Callable[..., Any], *args: Any) -> list[Any]:
     """Each rank's `work(rank, *args)`. The arguments and the results go through JSON.
@@ -27,7 +35,7 @@ def on_ranks(network: Topology | int, work: Callable[..., Any], *args: Any) -> l
     """
     with tempfile.TemporaryDirectory() as folder:
         job = json.dumps([work.__name__, args, folder])
-        command, env = [sys.executable, sys.argv[0]], {"BENCHMARK_JOB": job, "OMP_NUM_THREADS": "1"}
+        command, env = [sys.executable, sys.argv[0]], STEADY | {"BENCHMARK_JOB": job}
         if isinstance(network, int):
             workers, code = network, run_local(command, network, env)
         else:

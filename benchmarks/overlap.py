@@ -89,6 +89,12 @@ def late(rank: int) -> dict:
     return time_variants(jobs, syncs, {name: job.step for name, job in jobs.items()}, turns=8)
 
 
+def added(ranks: list[dict], name: str) -> float:
+    """The median of what a variant adds to compute alone in the same turn."""
+    pairs = zip(slowest(ranks, name), slowest(ranks, "compute"), strict=False)
+    return statistics.median(took - alone for took, alone in pairs)
+
+
 def main() -> None:
     for model in sys.argv[1:] or [*BATCHES, "late"]:
         if model == "late":
@@ -102,7 +108,7 @@ def main() -> None:
         median = {name: statistics.median(slowest(ranks, name)) for name in ["compute", *names]}
         print(f"  {'compute':12} {spread(slowest(ranks, 'compute'))}")
         for name in names:
-            hidden = (median[names[0]] - median[name]) / (median[names[0]] - median["compute"])
+            hidden = 1 - added(ranks, name) / added(ranks, names[0])
             print(
                 f"  {name:12} {spread(slowest(ranks, name))},"
                 f" {median[name] / median['compute']:.2f}x compute,"

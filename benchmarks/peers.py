@@ -1,7 +1,6 @@
 """The ways of keeping ranks in step that PyTorch ships. Each wraps a model in DDP."""
 
 from contextlib import ExitStack
-from functools import partial
 
 import torch.distributed as dist
 from torch import nn
@@ -27,24 +26,25 @@ def fp16(model: nn.Module) -> DistributedDataParallel:
     return ddp
 
 
-def low_rank(rank: int, model: nn.Module) -> DistributedDataParallel:
-    """PowerSGD. With several buckets it can deadlock on gloo, so it gets one."""
+def low_rank(rank: int, model: nn.Module, timing: bool = True) -> tuple:
+    """PowerSGD, and its state. With several buckets it can deadlock on gloo, so it gets one."""
 
     def hook(state, bucket: dist.GradBucket):
-        # Its first two steps must be dense. They are not timed, so they are not sent either.
-        if state.iter < state.start_powerSGD_iter:
+        # Its first two steps must be dense. They are not timed, so for timing they are not sent.
+        if timing and state.iter < state.start_powerSGD_iter:
             state.maybe_increase_iter(bucket)
             return debugging_hooks.noop_hook(None, bucket)
         return power_sgd.powerSGD_hook(state, bucket)
 
     ddp = dense(model, bucket_cap_mb=4096)
-    ddp.register_comm_hook(power_sgd.PowerSGDState(None, rank, start_powerSGD_iter=2), hook)
-    return ddp
+    state = power_sgd.PowerSGDState(None, rank, start_powerSGD_iter=2)
+    ddp.register_comm_hook(state, hook)
+    return ddp, state
 
 
 PEERS = {
     "DDP": dense,
     "fp16": fp16,
-    "PowerSGD-4": partial(low_rank, 4),
-    "PowerSGD-1": partial(low_rank, 1),
+    "PowerSGD-4": lambda model: low_rank(4, model)[0],
+    "PowerSGD-1": lambda model: low_rank(1, model)[0],
 }

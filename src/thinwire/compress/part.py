@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from thinwire.compress.entries import Entries
 from thinwire.compress.residual import Residual
@@ -12,13 +11,15 @@ from thinwire.compress.residual import Residual
 class Part:
     """A `Residual` in which all tensors but some seem to be zero."""
 
-    def __init__(self, whole: Residual, errors: Sequence[torch.Tensor], tensors: list[int]) -> None:
-        self._whole, self._shown = whole, np.isin(np.arange(len(errors)), tensors)
-        self.sizes, self.moments = whole.sizes, np.zeros((len(errors), 2))
-        if tensors:
-            rows = [torch.stack([errors[t].sum(), errors[t].norm()]) for t in tensors]
-            self.moments[tensors] = torch.stack(rows).cpu().numpy().clip(-1e38, 1e38)
-            self.moments[:, 1] **= 2
+    def __init__(self, whole: Residual, tensors: Sequence[int]) -> None:
+        self._whole, self._tensors, self.sizes = whole, tensors, whole.sizes
+        self._shown = np.zeros(len(self.sizes), bool)
+        self._shown[list(tensors)] = True
+        self.measure()
+
+    def measure(self, tensors: Sequence[int] | None = None) -> None:
+        self._whole.measure(self._tensors if tensors is None else tensors)
+        self.moments = np.where(self._shown[:, None], self._whole.moments, 0.0)
 
     def gather(self, floors: np.ndarray, limit: int, dither: float) -> Entries | None:
         return self._whole.gather(np.where(self._shown, floors, np.inf), limit, dither)

@@ -55,7 +55,7 @@ class Passes(Protocol):
 class TorchPasses:
     """`Passes` for any device, floating type and memory layout.
 
-    The host is waited for once in a pass, not once for each tensor.
+    The host is waited for a few times in a pass, not once for each tensor.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
@@ -98,10 +98,18 @@ class TorchPasses:
             e.add_(u.add_(ahead - state))
             state.copy_(ahead)
             w.copy_(self._view(t))
-            rows.append(torch.stack([e.sum(), torch.linalg.vector_norm(e), bad.any().to(e)]))
-        table = torch.stack(rows).cpu().numpy().astype(np.float64)
-        self.moments = np.column_stack([table[:, 0], np.minimum(table[:, 1], 1e38) ** 2])
-        return table[:, 2] > 0
+            rows.append(bad.any())
+        self.measure()
+        return torch.stack(rows).cpu().numpy()
+
+    def measure(self, tensors: Sequence[int] | None = None) -> None:
+        rows = list(range(len(self._e)) if tensors is None else tensors)
+        if rows:
+            sums = [self._e[t].sum() for t in rows] + list(
+                torch._foreach_norm([self._e[t] for t in rows])
+            )
+            table = torch.stack(sums).cpu().numpy().astype(np.float64).clip(-1e38, 1e38)
+            self.moments[rows] = table.reshape(2, -1).T ** [1, 2]
 
     def gather(self, floors: np.ndarray, limit: int, dither: float) -> Entries | None:
         floors = np.maximum(floors, SMALLEST).astype(np.float32)

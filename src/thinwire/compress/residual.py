@@ -24,6 +24,9 @@ class Residual(Protocol):
     moments: np.ndarray
     """For each tensor, the sum of its values and the sum of their squares."""
 
+    def measure(self, tensors: Sequence[int] | None = None) -> None:
+        """Bring `moments` up to date, for these tensors or for all."""
+
     def gather(self, floors: np.ndarray, limit: int, dither: float) -> Entries | None:
         """A run for each tensor of all magnitudes that reach its floor; None past `limit`."""
 
@@ -58,9 +61,9 @@ class HostResidual:
         else:
             self.values += np.float32(scale) * update
 
-    def measure(self) -> None:
-        """Bring `moments` up to date."""
-        _measure(self.values, self.starts, self.moments)
+    def measure(self, tensors: Sequence[int] | None = None) -> None:
+        rows = np.arange(len(self.sizes)) if tensors is None else np.array(tensors, np.int64)
+        _measure(self.values, self.starts, rows, self.moments)
 
     def gather(self, floors: np.ndarray, limit: int, dither: float) -> Entries | None:
         limit = min(limit, len(self.values))
@@ -94,8 +97,8 @@ def add_moments(chunk: np.ndarray, moments: np.ndarray) -> None:
 
 
 @kernel
-def _measure(values: np.ndarray, starts: np.ndarray, moments: np.ndarray) -> None:
-    for t in range(len(moments)):
+def _measure(values: np.ndarray, starts: np.ndarray, rows: np.ndarray, moments: np.ndarray) -> None:
+    for t in rows:
         moments[t, 0] = moments[t, 1] = 0.0
         add_moments(values[starts[t] : starts[t + 1]], moments[t])
 

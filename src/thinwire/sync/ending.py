@@ -71,6 +71,7 @@ def conclude(
 def _flush(rounds: Rounds) -> None:
     """Deliver the residuals by water-filling, which leaves the least, whatever the run's rule."""
     replica, usage = rounds.replica, rounds.usage
+    moments = replica.passes.residual.moments.copy()
     ratio = min(_FLUSH_RATIO, rounds.agenda.round_ratio, 4 * replica.size / _FLUSH_BYTES)
     if ratio < LOSSLESS_BELOW:
         rounds.send(1.0, {})
@@ -79,8 +80,9 @@ def _flush(rounds: Rounds) -> None:
         parts = (np.cumsum(replica.sizes) - replica.sizes) // _PART_SIZE
         for tensors in (np.flatnonzero(parts == part) for part in np.unique(parts)):
             program, budget = rounds.begin().program, 4 * replica.sizes[tensors].sum() / ratio
-            part = Part(replica.passes.residual, replica.e, tensors.tolist())
+            part = Part(replica.passes.residual, tensors.tolist())
             quantised = Compressor(EntropyRule()).compress(part, program.blocks, budget)
             rounds.emit(len(program.transfers), quantised, empty=False, note={})
             rounds.land()
-    rounds.usage = usage  # The statistics stay those of the last step.
+    # The statistics stay those of the last step.
+    rounds.usage, replica.passes.residual.moments[:] = usage, moments

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ from thinwire.sync.rounds import CHECK_EVERY
 CEILINGS = {"multicast": 16.0, "merge": 10.0}
 """The highest automatic ratios. docs/results.md has the accuracy at each."""
 
+_Bucket = tuple[torch.Tensor, list[int], list[torch.Tensor], Future[torch.Tensor]]
+
 
 class GradientSync(Joined):
     """Gradients go into e. With α = 0, the replica's tensors are x: the mean that comes back."""
@@ -50,6 +52,7 @@ class GradientSync(Joined):
         super().__init__(model, trained, options, seat, CEILINGS)
         keep_buffers_local(ddp, self._undo)
         self._number = {id(parameter): t for t, parameter in enumerate(trained.values())}
+        self._layouts = [torch.empty_like(p, device="meta") for p in trained.values()]
         self._rounds.checked = lambda: list(trained.values())
         self._rounds.on_landed = self._on_landed
         size = 4 * self._replica.size / self._agenda.round_ratio
@@ -59,10 +62,10 @@ class GradientSync(Joined):
         ]
         self._rounds.compressor.thresholds = np.zeros(len(trained))
         self._budgets = np.zeros(0)
-        self._buckets: list[tuple[dist.GradBucket, Future[torch.Tensor]]] = []
+        self._buckets: list[_Bucket] = []
         self._lanes: list[Lane] = []
         self._next_lane = self._steps_here = 0
-        self._largest: dict[int, torch.Tensor] = {}  # For each gradient that has come.
+        self._norms: dict[int, torch.Tensor] = {}  # For each gradient that has come.
         self._overflowed = False
 
     def _make_replica(self) -> Replica:
@@ -80,13 +83,16 @@ class GradientSync(Joined):
             since = self._ledger.now()
             if bucket.index() == 0:
                 self._begin()
-            self._buckets.append((bucket, future))
-            for t, gradient in self._gradients(bucket):
-                gradient = gradient.to_dense().to(self._replica.e[t])
-                self._replica.e[t].add_(gradient)
-                self._largest[t] = gradient.abs().max() if gradient.numel() else gradient.sum()
+            tensors, views = self._gradients(bucket)
+            self._buckets.append((buffer, tensors, views, future))
+            residuals = [self._replica.e[t] for t in tensors]
+            e = residuals[0]
+            if buffer.is_sparse or (buffer.dtype, buffer.device) != (e.dtype, e.device):
+                views = [view.to_dense().to(e) for view in views]
+            torch._foreach_add_(residuals, views)
+            self._norms.update(zip(tensors, torch._foreach_norm(views), strict=True))
             while self._next_lane < len(self._lanes) and (
-                bucket.is_last() or self._lanes[self._next_lane].tensors <= self._largest.keys()
+                bucket.is_last() or self._lanes[self._next_lane].tensors <= self._norms.keys()
             ):
                 self._send_lane()
             self._ledger.spent("encode", since)
@@ -94,18 +100,16 @@ class GradientSync(Joined):
                 self._deliver()
         return future
 
-    def _gradients(self, bucket: dist.GradBucket) -> Iterator[tuple[int, torch.Tensor]]:
-        """Views in logical order. A bucket keeps each gradient in its parameter's own layout."""
-        buffer = bucket.buffer()
-        at = 0 if buffer.is_sparse else int(buffer.storage_offset())
-        for parameter in bucket.parameters():
-            t = self._number[id(parameter)]
-            if buffer.is_sparse:
-                yield t, buffer
-            else:
-                strides = torch.empty_like(parameter, device="meta").stride()
-                yield t, buffer.as_strided(parameter.shape, strides, at)
-                at += parameter.numel()
+    def _gradients(self, bucket: dist.GradBucket) -> tuple[list[int], list[torch.Tensor]]:
+        """The tensors' numbers, and views in logical order: a bucket keeps each one's layout."""
+        buffer, tensors = bucket.buffer(), [self._number[id(p)] for p in bucket.parameters()]
+        if buffer.is_sparse:
+            return tensors, [buffer]
+        at, views = int(buffer.storage_offset()), []
+        for t in tensors:
+            views.append(buffer.as_strided(self._layouts[t].shape, self._layouts[t].stride(), at))
+            at += views[-1].numel()
+        return tensors, views
 
     def _begin(self) -> None:
         if self._rounds.flight is not None:
@@ -118,14 +122,14 @@ class GradientSync(Joined):
             if len(self._budgets) != len(self._lanes):
                 sizes = [self._replica.sizes[list(lane.tensors)].sum() + 1 for lane in self._lanes]
                 self._budgets = np.array(sizes) / sum(sizes)
-        self._buckets, self._largest, self._next_lane, self._overflowed = [], {}, 0, False
+        self._buckets, self._norms, self._next_lane, self._overflowed = [], {}, 0, False
 
     def _send_lane(self) -> None:
         rounds, number = self._rounds, self._next_lane
         lane, self._next_lane = self._lanes[number], number + 1
-        tensors = sorted(lane.tensors & self._largest.keys())
-        largest = torch.stack([self._largest[t] for t in tensors]).tolist() if tensors else []
-        self._overflowed |= not all(value < LARGEST for value in largest)
+        tensors = sorted(lane.tensors & self._norms.keys())
+        norms = torch.stack([self._norms[t] for t in tensors]).tolist() if tensors else []
+        self._overflowed |= not all(value < LARGEST for value in norms)
         note: Note = {"overflow": True} if self._overflowed else {}
         if number == 0:
             if self.rank == 0:
@@ -135,17 +139,16 @@ class GradientSync(Joined):
         quantised = None
         if not self._agenda.lossless and not self._overflowed:
             # DDP drops the result for a weight that no rank used, so its residual must wait.
-            used = [t for t, value in zip(tensors, largest, strict=True) if value]
+            used = [t for t, value in zip(tensors, norms, strict=True) if value]
             quantised = self._compress(number, used)
         rounds.emit(lane.end, quantised, self._overflowed, note)
 
     def _compress(self, lane: int, tensors: list[int]) -> Quantised:
         replica, compressor = self._replica, self._lane_compressors[lane]
-        part = Part(replica.passes.residual, replica.e, tensors)
+        part = Part(replica.passes.residual, tensors)
         budget = 4 * replica.size / self._agenda.round_ratio * self._budgets[lane]
         quantised = compressor.compress(part, self._agenda.program.blocks, budget)
-        # The statistics of all lanes are gathered where `stats` looks for them.
-        replica.passes.residual.moments[tensors] = part.moments[tensors]
+        # The thresholds of all lanes are gathered where `stats` looks for them.
         self._rounds.compressor.thresholds[tensors] = compressor.thresholds[tensors]
         return quantised
 
@@ -160,14 +163,14 @@ class GradientSync(Joined):
         if not self._agenda.lossless and len(self._budgets) == len(self._lanes):
             controllers = [c.controller for c in self._lane_compressors[: len(self._lanes)]]
             self._budgets = rebalance(self._budgets, controllers)
-        for bucket, future in self._buckets:
-            result = bucket.buffer()
-            for t, gradient in self._gradients(bucket):
-                mean = replica.x[t] + torch.inf if self._overflowed else replica.x[t]
-                if gradient.is_sparse:
-                    result = mean.to(gradient).to_sparse(gradient.sparse_dim())
-                else:
-                    gradient.copy_(mean)
+        for result, tensors, views, future in self._buckets:
+            means = [
+                replica.x[t] + torch.inf if self._overflowed else replica.x[t] for t in tensors
+            ]
+            if result.is_sparse:
+                result = means[0].to(result).to_sparse(result.sparse_dim())
+            else:
+                torch._foreach_copy_(views, means)
             future.set_result(result)
         self._buckets = []
         replica.passes.shared.zero_()
