@@ -40,6 +40,7 @@ class Mesh:
         self.links = {p: Link(p, transport) for p in range(len(labels)) if p != node}
         self.edges: frozenset[Edge] = frozenset()
         """The pairs that can talk. Until it is set, links are greeted and not watched."""
+        self.on_loopback = False
         self.routing = Routing({peer: peer for peer in self.links})
         self.mailbox = Mailbox(labels, stall_timeout)
         self.handlers: dict[int, Callable[[Message], None]] = {Kind.NOTICE: self._on_notice}

@@ -41,7 +41,10 @@ def measure(group: Group, names: Sequence[str], most: int, seconds: float = 0.03
     rates = _evened({(a, b): rate for a in range(nodes) for b, rate, _ in rows[a]})
     delays = {(a, b): delay for a in range(nodes) for b, _, delay in rows[a]}
     limits: list[Limit] = []
-    if nodes > 2:
+    if group.mesh.on_loopback:  # All pairs are alike, and only the processors' load differs.
+        rates = dict.fromkeys(rates, statistics.median(rates.values()))
+        delays = dict.fromkeys(delays, min(delays.values()))
+    elif nodes > 2:
         sizes = {peer: int(min(rates[me, peer] * seconds, most)) for peer in peers}
         rows = group.gather(list(probe.together(sizes).items()))
         loaded = {

@@ -53,6 +53,7 @@ def meet(
             transport.close()
             raise
         mesh = Mesh(board.node, board.labels, board.workers, transport, timeout, stall_timeout)
+        mesh.on_loopback = local
         try:
             _connect(mesh, board, "" if local or not is_loopback(seat.master) else _LOOPBACK_HINT)
         except BaseException:
