@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -177,3 +178,12 @@ def test_damaged_files_give_a_plan_or_our_own_error(read, suffix):
         except InputError:
             refused += 1
     assert 100 < refused < 300
+
+
+def test_a_stored_topology_of_format_1_still_opens():
+    topology = Topology.read(Path(__file__).parents[1] / "stored" / "topology-1.toml")
+    assert topology.hosts == ("pi-1", "pi-2", "jetson", "remote", "desktop")
+    assert topology.link["remote", "router"] == Link("remote", "router", 1e6, 0.012)
+    assert [(limit.name, limit.rate, len(limit.links)) for limit in topology.limits] == [
+        ("Wi-Fi", 20e6, 6)
+    ]

@@ -9,8 +9,8 @@ from thinwire.route.multicast import plan_multicast
 from thinwire.route.plan import PATTERNS, Plan, Tree
 from thinwire.route.topology import Topology
 
-# A merge codes each value again, so its safe ratio is half that of a multicast. It should then still
-# win clearly.
+# A merge codes each value again, so its safe ratio is half that of a multicast. With twice the
+# bytes, it should still win clearly.
 MERGE_MARGIN = 3.0
 LARGEST_MESSAGE = 10**15
 
