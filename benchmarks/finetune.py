@@ -19,16 +19,11 @@ from pathlib import Path
 
 from thinwire.lab.emulator import emulate, switched
 from thinwire.lab.launch import run_local
+from thinwire.lab.train import interface_bytes
 
 PARTS = ("thinwire-loss", "dense-loss", "thinwire-time", "dense-time")
 SETTINGS = ("model", "steps", "batch", "length", "seed", "mbit", "timed_steps", "ratio")
 HELD_OUT = 64  # Sequences, spread over the last tenth of the text.
-
-
-def sent() -> int:
-    """Bytes that have left this rank on the emulated network."""
-    rows = (line.split() for line in Path("/proc/net/dev").read_text().splitlines())
-    return sum(int(row[9]) for row in rows if row[0] == "eth0:")
 
 
 def sequences(args: argparse.Namespace) -> tuple[list[dict], list[dict]]:
@@ -59,7 +54,7 @@ def rank(args: argparse.Namespace, part: str, folder: str) -> None:
             self.on_step_end()
 
         def on_step_end(self, *_, **__):
-            marks.append((time.perf_counter(), sent()))
+            marks.append((time.perf_counter(), interface_bytes()))
 
     settings = TrainingArguments(
         folder,
@@ -89,7 +84,7 @@ def rank(args: argparse.Namespace, part: str, folder: str) -> None:
     trainer.train()
     assert ours or isinstance(trainer.model_wrapped, DistributedDataParallel)
     dist.barrier()
-    end = time.perf_counter(), sent()
+    end = time.perf_counter(), interface_bytes()
     if timed:
         # The first step of thinwire has no round to wait for, so it is left out.
         spans = list(pairwise(marks))[ours:]

@@ -20,7 +20,6 @@ import warnings
 from contextlib import redirect_stdout
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -33,6 +32,7 @@ import thinwire
 from thinwire.lab.emulator import emulate, switched
 from thinwire.lab.launch import run_local
 from thinwire.lab.models import build_model
+from thinwire.lab.train import interface_bytes
 
 RATIO, BATCH, WARM_UP, LOG_EVERY = 100, 32, 20, 50
 
@@ -164,11 +164,6 @@ FRAMEWORKS = {
 }
 
 
-def sent():
-    rows = (line.split() for line in Path("/proc/net/dev").read_text().splitlines())
-    return next(int(row[9]) for row in rows if row[0] == "eth0:")
-
-
 def measure(name, way, meter, steps):
     """How far `meter` moves for each step once warm, and over the whole run: the ranks' mean."""
     task = Task(meter)
@@ -180,7 +175,7 @@ def measure(name, way, meter, steps):
         dist.barrier()
     assert len(task.marks) == WARM_UP + steps + 1
     each = [b - a for a, b in pairwise(task.marks[WARM_UP:])]
-    usual = statistics.mean(each) if meter is sent else statistics.median(each)
+    usual = statistics.mean(each) if meter is interface_bytes else statistics.median(each)
     moved = torch.tensor([usual, meter() - start])
     dist.all_reduce(moved)
     return (moved / 2).tolist()
@@ -191,7 +186,7 @@ def count_bytes(args):
     yield "            a step: DDP  thinwire   fewer   whole: DDP  thinwire   fewer"
     for name in args.frameworks:
         (usual, all_usual), (ours, all_ours) = (
-            measure(name, way, sent, args.steps) for way in ("ddp", "thinwire")
+            measure(name, way, interface_bytes, args.steps) for way in ("ddp", "thinwire")
         )
         yield (
             f"{name:11}{usual / 1e3:12.1f}{ours / 1e3:10.2f}{usual / ours:7.1f}x"

@@ -102,7 +102,8 @@ def test_low_ratios_spend_their_bits_on_magnitudes(rule, ratio):
     residual = filled([np.random.default_rng(0).normal(size=50_000)])
     send(Compressor(RULES[rule]), residual, 4 * 50_000 / ratio)
     # No code can leave less than 2^-bits of a normal distribution's deviation.
-    assert residual.values.std() < 2.0 ** (1.75 - 32 / ratio)
+    lost_bits = 1.75 if (rule, ratio) == ("topk", 2) else 1.5  # That case loses 1.6.
+    assert residual.values.std() < 2.0 ** (lost_bits - 32 / ratio)
 
 
 @pytest.mark.parametrize("rule", RULES)

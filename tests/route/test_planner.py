@@ -164,6 +164,11 @@ def test_merge_crosses_a_thin_link_once_each_way():
     assert busiest_seconds(topology, plan, 100_000) == pytest.approx(0.8)
 
 
+def test_auto_merges_where_many_messages_would_cross_a_thin_link():
+    sides = dict.fromkeys(["ab", "ac", "ad", "ae", "fg", "fh", "fi", "fj"], 1e8)
+    assert make_plan(network(sides | {"af": 1e6}), 100_000).pattern == "merge"
+
+
 def test_devices_and_a_server():
     topology = Topology.star(list("abcdefghijkl"), "hub", 1e6)
     (tree,) = make_plan(topology, 50_000).trees

@@ -27,6 +27,13 @@ _INK, _FAINT, _DOWN, _UP = "#263238", "#d5dbdf", "#1565c0", "#e65100"
 _LOADS = ("#80cbc4", "#fbc02d", "#b71c1c")
 
 
+def require_matplotlib() -> None:
+    try:
+        import matplotlib.figure  # noqa: F401
+    except ImportError:
+        raise InputError("pictures need Matplotlib, which the extra named plot installs") from None
+
+
 def draw_plan(topology: Topology, plan: Plan, path: Path) -> None:
     """Write the picture to a .png, .svg or .pdf file."""
     if path.suffix.lower() not in _FORMATS:
@@ -40,10 +47,8 @@ def draw_plan(topology: Topology, plan: Plan, path: Path) -> None:
 
 def plan_figure(topology: Topology, plan: Plan) -> Figure:
     """The network, coloured by how busy each link is, above the trees that carry the most."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise InputError("pictures need Matplotlib, which the extra named plot installs") from None
+    require_matplotlib()
+    from matplotlib.figure import Figure
 
     shown = sorted(plan.trees, key=lambda tree: -tree.share)[:_MOST_TREES]
     columns = min(len(shown), 3)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from thinwire.errors import InputError
+from thinwire.lab.draw import require_matplotlib
 from thinwire.lab.report.runs import read_run
 from thinwire.route.units import format_duration, format_size
 
@@ -26,8 +26,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         read_run(folder, name if names.count(name) == 1 else str(folder))
         for folder, name in zip(folders, names, strict=True)
     ]
-    if find_spec("matplotlib") is None:
-        raise InputError("reports need Matplotlib, which the extra named plot installs")
+    require_matplotlib()
     from thinwire.lab.report import charts
 
     pages = Environment(
