@@ -1,11 +1,18 @@
-"""The ways of keeping ranks in step that PyTorch ships. Each wraps a model in DDP."""
+"""The methods that thinwire is measured against, by name: "powersgd:4", "diloco:20:0.7:0.9".
+
+A peer is made from a model, its optimizer, a process group, the steps of the run, and the numbers
+in its name. It returns the module to call. With no steps it is only being timed: a warm-up is
+then left out, and a method that waits H steps between rounds has a round in every step.
+"""
 
 from contextlib import ExitStack
 
 import torch.distributed as dist
+from published import dgc, diloco, sparseloco
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.sync.hooks import keep_buffers_local
@@ -13,38 +20,55 @@ from thinwire.sync.hooks import keep_buffers_local
 _forever = ExitStack()
 
 
-def dense(model: nn.Module, **options) -> DistributedDataParallel:
+def ddp(model, optimizer, group, steps, **options) -> DistributedDataParallel:
     """With nothing on the links but the gradients: no first broadcast, and none of buffers."""
-    ddp = DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **options)
-    keep_buffers_local(ddp, _forever)
-    return ddp
+    wrapped = DistributedDataParallel(
+        model, process_group=group, init_sync=False, gradient_as_bucket_view=True, **options
+    )
+    keep_buffers_local(wrapped, _forever)
+    return wrapped
 
 
-def fp16(model: nn.Module) -> DistributedDataParallel:
-    ddp = dense(model)
-    ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    return ddp
+def fp16(model, optimizer, group, steps) -> nn.Module:
+    wrapped = ddp(model, optimizer, group, steps)
+    wrapped.register_comm_hook(group, default_hooks.fp16_compress_hook)
+    return wrapped
 
 
-def low_rank(rank: int, model: nn.Module, timing: bool = True) -> tuple:
-    """PowerSGD, and its state. With several buckets it can deadlock on gloo, so it gets one."""
+def powersgd(model, optimizer, group, steps, rank) -> nn.Module:
+    """With several buckets it can deadlock on gloo, so it gets one."""
 
     def hook(state, bucket: dist.GradBucket):
-        # Its first two steps must be dense. They are not timed, so for timing they are not sent.
-        if timing and state.iter < state.start_powerSGD_iter:
+        if not steps and state.iter < state.start_powerSGD_iter:  # These two must be dense.
             state.maybe_increase_iter(bucket)
             return debugging_hooks.noop_hook(None, bucket)
         return power_sgd.powerSGD_hook(state, bucket)
 
-    ddp = dense(model, bucket_cap_mb=4096)
-    state = power_sgd.PowerSGDState(None, rank, start_powerSGD_iter=2)
-    ddp.register_comm_hook(state, hook)
-    return ddp, state
+    wrapped = ddp(model, optimizer, group, steps, bucket_cap_mb=4096)
+    wrapped.register_comm_hook(power_sgd.PowerSGDState(group, rank, start_powerSGD_iter=2), hook)
+    return wrapped
 
 
-PEERS = {
-    "DDP": dense,
-    "fp16": fp16,
-    "PowerSGD-4": lambda model: low_rank(4, model)[0],
-    "PowerSGD-1": lambda model: low_rank(1, model)[0],
-}
+def local(model, optimizer, group, steps, period) -> nn.Module:
+    """PyTorch's local SGD. The run ends on an average if `period` divides its steps."""
+    averager = PeriodicModelAverager(period, period - 1, group)
+    optimizer.register_step_post_hook(lambda *_: averager.average_parameters(model.parameters()))
+    return model
+
+
+PEERS = {peer.__name__: peer for peer in (ddp, fp16, powersgd, local, dgc, diloco, sparseloco)}
+_PERIODIC = "local", "diloco", "sparseloco"  # Their first number is H.
+
+
+def period(name: str) -> int:
+    """The steps from one round to the next."""
+    kind, *numbers = name.split(":")
+    return int(numbers[0]) if kind in _PERIODIC else 1
+
+
+def wrap(name: str, model, optimizer, group, steps: int | None) -> nn.Module:
+    kind, *words = name.split(":")
+    numbers = [float(word) if "." in word else int(word) for word in words]
+    if kind in _PERIODIC and not steps:
+        numbers[0] = 1
+    return PEERS[kind](model, optimizer, group, steps, *numbers)

@@ -135,7 +135,7 @@ def test_automatic_ratio_is_agreed_and_explained():
 
     first, second = simulate(2, script)
     assert first == second
-    assert all(1 <= ratio <= 100 for ratio in first[0])
+    assert all(1 <= ratio <= len(flat(mlp())) / 100 for ratio in first[0])
     assert "s step" in first[1]
 
 

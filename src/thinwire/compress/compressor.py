@@ -37,14 +37,16 @@ class Compressor:
     thresholds: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """Each tensor's threshold in the last round."""
 
-    def compress(self, residual: Residual, blocks: Blocks, budget_bytes: float) -> Quantised:
+    def compress(
+        self, residual: Residual, blocks: Blocks, budget_bytes: float, overshoot: float = 0.0
+    ) -> Quantised:
         """The entries to send. The caller takes them from the residual."""
         state = self.controller
         state.rounds += 1
         budget = max(8 * budget_bytes, MIN_BITS)
         slack = max(_TOLERANCE * budget * min(state.rounds, 5), 12)
         target = max(budget + state.credit, MIN_BITS)
-        quantised, (entries, thresholds) = self._search(residual, blocks, target, slack)
+        quantised, (entries, thresholds) = self._search(residual, blocks, target, slack, overshoot)
         # A quiet spell earns no burst, and a size that cannot be reached leaves no debt.
         cap = max(budget / 2, MIN_BITS)
         state.credit = min(max(state.credit + budget - quantised.bits, -cap), cap)
@@ -52,7 +54,7 @@ class Compressor:
         return quantised
 
     def _search(
-        self, residual: Residual, blocks: Blocks, target: float, slack: float
+        self, residual: Residual, blocks: Blocks, target: float, slack: float, overshoot: float
     ) -> tuple[Quantised, Choice]:
         """Newton's method on ln(bits) against ln(level), from last round's level, in a bracket."""
         state = self.controller
@@ -66,7 +68,7 @@ class Compressor:
             choice = self._choose(residual, at, int(target) // 2)  # An entry takes 2 bits or more.
             bits = 8 * target
             if choice is not None:
-                quantised = quantise(*choice, blocks)
+                quantised = quantise(*choice, blocks, overshoot)
                 bits = quantised.bits
                 if best is None or abs(bits - target) < best[0]:
                     best, state.level = (abs(bits - target), quantised, choice), math.exp(at)
@@ -88,7 +90,7 @@ class Compressor:
         if best is None:
             choice = self._choose(residual, min(high, highest), int(residual.sizes.sum()))
             assert choice is not None
-            return quantise(*choice, blocks), choice
+            return quantise(*choice, blocks, overshoot), choice
         return best[1:]
 
     def _choose(self, residual: Residual, log_level: float, limit: int) -> Choice | None:

@@ -1,6 +1,6 @@
-"""The dense passes fused in Numba, for contiguous float32 weights on the CPU.
+"""The dense passes fused in Numba, for float32 weights on the CPU, contiguous or channels-last.
 
-One call covers all tensors, through a table of their addresses.
+One call covers all tensors, through a table of their addresses and layouts.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from thinwire.compress.entries import Blocks, Entries, Update
-from thinwire.compress.native import floats_at, helper, kernel
+from thinwire.compress.layout import layout_of, load, place, store, whole
+from thinwire.compress.native import helper, kernel
 from thinwire.compress.passes import GAIN, KEEP, LARGEST, LEAD, PULL, Passes, TorchPasses
 from thinwire.compress.residual import CHUNK, HostResidual, add_moments
 
@@ -21,7 +22,7 @@ _State = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 def passes_for(weights: Sequence[torch.Tensor]) -> Passes:
     """The fastest passes that can work on these tensors."""
-    plain = all(w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights)
+    plain = all(w.is_cpu and w.dtype == torch.float32 and layout_of(w) for w in weights)
     return FusedPasses(weights) if plain else TorchPasses(weights)
 
 
@@ -32,17 +33,20 @@ class FusedPasses:
         self._weights = weights  # Keeps the addresses alive.
         self.residual = HostResidual([w.numel() for w in weights])
         self.alpha = np.full(len(weights), 0.5, np.float32)
+        self.persistence = 0.0
         e = self.residual.values
         x, self._lead = np.zeros(len(e), np.float32), np.zeros(len(e), np.float32)
         self.shared, self.errors, self.lead = map(torch.from_numpy, (x, e, self._lead))
-        addresses = np.array([w.data_ptr() for w in weights], np.int64)
-        self._state = (addresses, self.residual.starts, self.alpha, x, e)
+        layouts = np.array([layout_of(w) for w in weights], np.int64)
+        self._state = (layouts, self.residual.starts, self.alpha, x, e)
 
     def edited(self) -> np.ndarray:
         return _edited(self._state)
 
     def accumulate(self, coefficients: np.ndarray) -> np.ndarray:
-        return _accumulate(self._state, self._lead, coefficients, self.residual.moments)
+        moments = self.residual.moments
+        failed, self.persistence = _accumulate(self._state, self._lead, coefficients, moments)
+        return failed
 
     def add(self, updates: Iterable[tuple[Update, float]], blocks: Blocks, shared: bool) -> None:
         for update, scale in updates:
@@ -58,24 +62,23 @@ class FusedPasses:
 
 
 @helper
-def _part(
-    state: _State, t: int, lo: int, hi: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.float32]:
-    """w, x and e for elements `lo` to `hi` of tensor t, and its α."""
-    addresses, starts, alpha, x, e = state
-    w = numba.carray(floats_at(addresses[t] + 4 * lo), hi - lo)
-    return w, x[starts[t] + lo : starts[t] + hi], e[starts[t] + lo : starts[t] + hi], alpha[t]
+def _part(state: _State, t: int, lo: int, hi: int) -> tuple[np.ndarray, np.ndarray, np.float32]:
+    """x and e for elements `lo` to `hi` of tensor t, and its α."""
+    _, starts, alpha, x, e = state
+    return x[starts[t] + lo : starts[t] + hi], e[starts[t] + lo : starts[t] + hi], alpha[t]
 
 
 @kernel
 def _edited(state: _State) -> np.ndarray:
-    starts = state[1]
-    edited = np.zeros(len(starts) - 1, np.bool_)
+    layouts, starts, scratch = state[0], state[1], np.empty(CHUNK, np.float32)
+    edited = np.zeros(len(layouts), np.bool_)
     for t in range(len(edited)):
-        w, x, e, alpha = _part(state, t, 0, starts[t + 1] - starts[t])
-        differs = False
-        for i in range(len(w)):
-            differs |= w[i] != x[i] + alpha * e[i]
+        size, differs = starts[t + 1] - starts[t], False
+        for lo in range(0, size, CHUNK):
+            hi = min(lo + CHUNK, size)
+            w, (x, e, alpha) = load(layouts[t], lo, hi, scratch), _part(state, t, lo, hi)
+            for i in range(len(w)):
+                differs |= w[i] != x[i] + alpha * e[i]
         edited[t] = differs
     return edited
 
@@ -83,9 +86,10 @@ def _edited(state: _State) -> np.ndarray:
 @kernel
 def _accumulate(
     state: _State, leads: np.ndarray, coefficients: np.ndarray, moments: np.ndarray
-) -> np.ndarray:
-    starts = state[1]
+) -> tuple[np.ndarray, float]:
+    layouts, starts, scratch = state[0], state[1], np.empty(CHUNK, np.float32)
     failed = np.zeros(len(moments), np.bool_)
+    products, persistence = np.empty(CHUNK, np.float32), 0.0
     for t in range(len(moments)):
         row = coefficients[t]
         gain, pull, keep, lead = row[GAIN], row[PULL], row[KEEP], row[LEAD]
@@ -93,7 +97,7 @@ def _accumulate(
         moments[t, 0] = moments[t, 1] = 0.0
         for lo in range(0, size, CHUNK):
             hi = min(lo + CHUNK, size)
-            w, x, e, alpha = _part(state, t, lo, hi)
+            w, (x, e, alpha) = load(layouts[t], lo, hi, scratch), _part(state, t, lo, hi)
             ahead = leads[starts[t] + lo : starts[t] + hi]
             for i in range(len(w)):
                 view = x[i] + alpha * e[i]
@@ -101,32 +105,44 @@ def _accumulate(
                 finite = abs(u) < np.float32(LARGEST)
                 bad |= not finite
                 u = u if finite else np.float32(0)
+                products[i] = u * ahead[i]
                 new = keep * ahead[i] + lead * u
                 # An idle weight's lead would decay into subnormal numbers, which are slow.
                 new = new if abs(new) > np.float32(1e-32) else np.float32(0)
                 error = e[i] + (u + (new - ahead[i]))
                 ahead[i], e[i], w[i] = new, error, x[i] + alpha * error
+            store(layouts[t], lo, w)
             add_moments(e, moments[t])
+            persistence += _total(products[: len(w)])
         failed[t] = bad
-    return failed
+    return failed, persistence
+
+
+@numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
+def _total(values: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for i in range(len(values)):
+        total += values[i]
+    return total
 
 
 @helper
 def _move(
-    w: np.ndarray,
+    w: np.float32,
     x: np.ndarray,
     e: np.ndarray,
     alpha: np.float32,
     i: int,
     by: np.float32,
     shared: bool,
-) -> None:
-    written = w[i] - (x[i] + alpha * e[i])  # By the user, through an alias. Nearly always zero.
+) -> np.float32:
+    """Add `by` to element i of x or of e, and return what its weight `w` becomes."""
+    written = w - (x[i] + alpha * e[i])  # By the user, through an alias. Nearly always zero.
     if shared:
         x[i] += by
     else:
         e[i] += by
-    w[i] = (x[i] + alpha * e[i]) + written
+    return (x[i] + alpha * e[i]) + written
 
 
 @kernel
@@ -141,9 +157,11 @@ def _add_entries(
 ) -> None:
     starts = state[1]
     for r in range(len(tensor)):
-        w, x, e, alpha = _part(state, tensor[r], 0, starts[tensor[r] + 1] - starts[tensor[r]])
+        layout, size = state[0][tensor[r]], starts[tensor[r] + 1] - starts[tensor[r]]
+        w, (x, e, alpha) = whole(layout, size), _part(state, tensor[r], 0, size)
         for j in range(start[r], start[r + 1]):
-            _move(w, x, e, alpha, np.uint32(index[j]), scale * value[j], shared)
+            at = np.uint32(place(layout, index[j]))
+            w[at] = _move(w[at], x, e, alpha, np.uint32(index[j]), scale * value[j], shared)
 
 
 @kernel
@@ -156,19 +174,30 @@ def _add_dense(
     scale: np.float32,
     shared: bool,
 ) -> None:
+    scratch = np.empty(CHUNK, np.float32)
     for b in range(len(tensor)):
-        w, x, e, alpha = _part(state, tensor[b], lo[b], hi[b])
-        for i in range(len(w)):
-            _move(w, x, e, alpha, i, scale * values[i], shared)
-        values = values[len(w) :]
+        for first in range(lo[b], hi[b], CHUNK):
+            layout, end = state[0][tensor[b]], min(first + CHUNK, hi[b])
+            w, (x, e, alpha) = (
+                load(layout, first, end, scratch),
+                _part(state, tensor[b], first, end),
+            )
+            for i in range(len(w)):
+                w[i] = _move(w[i], x, e, alpha, i, scale * values[i], shared)
+            store(layout, first, w)
+            values = values[len(w) :]
 
 
 @kernel
 def _drain(
     state: _State, tensor: np.ndarray, lo: np.ndarray, hi: np.ndarray, out: np.ndarray
 ) -> None:
+    scratch = np.empty(CHUNK, np.float32)
     for b in range(len(tensor)):
-        w, x, e, _ = _part(state, tensor[b], lo[b], hi[b])
-        for i in range(len(w)):
-            out[i], e[i], w[i] = e[i], 0.0, x[i]
-        out = out[len(w) :]
+        for first in range(lo[b], hi[b], CHUNK):
+            layout, end = state[0][tensor[b]], min(first + CHUNK, hi[b])
+            w, (x, e, _) = load(layout, first, end, scratch), _part(state, tensor[b], first, end)
+            for i in range(len(w)):
+                out[i], e[i], w[i] = e[i], 0.0, x[i]
+            store(layout, first, w)
+            out = out[len(w) :]

@@ -33,7 +33,9 @@ class Passes(Protocol):
     errors: torch.Tensor
     lead: torch.Tensor
     alpha: np.ndarray
-    """Each tensor's α: 0.5 or 1, so that α·e is exact."""
+    """Each tensor's α: a power of two, so that α·e is exact."""
+    persistence: float
+    """Σu·l in the last `accumulate`. It is negative if the change turned back on the one before."""
 
     @property
     def residual(self) -> Residual:
@@ -64,7 +66,7 @@ class TorchPasses:
         self.starts = starts_of(self.sizes)
         self.moments = np.zeros((len(weights), 2))
         self.alpha = np.full(len(weights), 0.5, np.float32)
-        self.device = weights[0].device
+        self.persistence, self.device = 0.0, weights[0].device
         self.shared, self.errors, self.lead = (
             torch.zeros(int(self.starts[-1]), dtype=torch.float32, device=self.device)
             for _ in range(3)
@@ -85,7 +87,7 @@ class TorchPasses:
         return torch.stack(differs).cpu().numpy()
 
     def accumulate(self, coefficients: np.ndarray) -> np.ndarray:
-        rows = []
+        rows, products = [], []
         for t, (gain, pull, keep, lead) in enumerate(coefficients.tolist()):
             w, e, state = self.weights[t], self._e[t], self._l[t]
             view = self._view(t).to(e)
@@ -94,12 +96,14 @@ class TorchPasses:
                 u.mul_(gain).add_(view.mul_(pull))
             bad = ~(u.abs() < LARGEST)
             u.masked_fill_(bad, 0.0)
+            products.append(torch.dot(u.reshape(-1), state.view(-1)))
             ahead = state * keep + u * lead
             e.add_(u.add_(ahead - state))
             state.copy_(ahead)
             w.copy_(self._view(t))
             rows.append(bad.any())
         self.measure()
+        self.persistence = float(torch.stack(products).sum())
         return torch.stack(rows).cpu().numpy()
 
     def measure(self, tensors: Sequence[int] | None = None) -> None:

@@ -36,13 +36,19 @@ class Quantised:
     bits: int  # The same however the blocks are later grouped into messages.
 
 
-def quantise(entries: Entries, thresholds: np.ndarray, blocks: Blocks) -> Quantised:
-    """Quantise runs that were chosen with `thresholds`, cut where `blocks` cut the tensors."""
+def quantise(
+    entries: Entries, thresholds: np.ndarray, blocks: Blocks, overshoot: float = 0.0
+) -> Quantised:
+    """Quantise runs that were chosen with `thresholds`, cut where `blocks` cut the tensors.
+
+    A run with no levels has `overshoot` times its threshold added to its base.
+    """
     value = np.empty_like(entries.value)
     levels = np.zeros(len(value), np.int32)
     runs, reference, bits = _quantise(
         *(entries.tensor, entries.start, entries.index, entries.value),
-        *(thresholds.astype(np.float64), blocks.tensor, blocks.lo, blocks.hi, value, levels),
+        *(thresholds.astype(np.float64), float(overshoot)),
+        *(blocks.tensor, blocks.lo, blocks.hi, value, levels),
     )
     decoded = Entries(entries.tensor, entries.start, entries.index, value)
     return Quantised(decoded, levels, runs, reference, bits + HEADER_BITS)
@@ -88,7 +94,7 @@ def _choose_gap_k(index: np.ndarray, lo: int, size: int) -> tuple[int, int]:
 
 @helper
 def _choose_levels(
-    value: np.ndarray, threshold: float, entry_bits: float, levels: np.ndarray
+    value: np.ndarray, threshold: float, overshoot: float, entry_bits: float, levels: np.ndarray
 ) -> tuple[int, int, int, int]:
     """Fill `levels`; return the base, the step, Rice's parameter and the bits of the levels."""
     count, total, squares, top = len(value), 0.0, 0.0, 0.0
@@ -115,7 +121,8 @@ def _choose_levels(
         if flat_error - (rest_squares - rests * rests / count) > bit_worth * bits:
             return to_scale(rests / count), scale, k, bits
         levels[:] = 0
-    return to_scale(total / count), 0, 0, 0
+    mean = total / count
+    return to_scale(mean + overshoot * min(threshold, mean)), 0, 0, 0
 
 
 @kernel
@@ -125,6 +132,7 @@ def _quantise(
     index: np.ndarray,
     value: np.ndarray,
     thresholds: np.ndarray,
+    overshoot: float,
     block_tensor: np.ndarray,
     lo: np.ndarray,
     hi: np.ndarray,
@@ -147,7 +155,7 @@ def _quantise(
                 continue
             gap_k, gap_bits = _choose_gap_k(index[first:end], lo[b], hi[b] - lo[b])
             base, step, level_k, level_bits = _choose_levels(
-                value[first:end], thresholds[r], gap_bits / count + 1, levels[first:end]
+                value[first:end], thresholds[r], overshoot, gap_bits / count + 1, levels[first:end]
             )
             floor, unit = from_scale(base), from_scale(step)
             for j in range(first, end):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.optim.swa_utils import update_bn
 
@@ -23,6 +24,13 @@ _seeding = threading.Lock()  # Simulated ranks share the global generator.
 
 def load_data(settings: Settings) -> Dataset:
     return load_dataset(settings.dataset, Path(settings.data) if settings.data else None)
+
+
+def warm_cosine(number: int, steps: int) -> float:
+    """The share of the peak learning rate that step `number` of `steps` takes."""
+    warm_up = min(_WARM_UP, steps // 10 + 1)
+    decay = (1 + math.cos(math.pi * max(number - warm_up, 0) / max(steps - warm_up, 1))) / 2
+    return min((number + 1) / warm_up, decay)
 
 
 class Recipe:
@@ -43,12 +51,20 @@ class Recipe:
             else torch.optim.AdamW(parameters, self._lr)
         )
 
-    def step(self, number: int, forward: nn.Module | None = None) -> Tensor:
+    def rate(self, number: int) -> float:
+        """The learning rate of step `number`."""
+        return self._lr * warm_cosine(number, self._settings.steps)
+
+    def indices(self, number: int) -> list[int]:
+        """Which training images this rank has in step `number`."""
+        settings, count = self._settings, len(self._data.train)
+        first = (number * self._workers + self._rank) * settings.batch
+        places = [divmod(at, count) for at in range(first, first + settings.batch)]
+        return [_shuffled(count, settings.seed, epoch)[at] for epoch, at in places]
+
+    def step(self, number: int, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Take step `number`, through the wrapper `forward` if there is one. Returns the loss."""
-        steps = self._settings.steps
-        warm_up = min(_WARM_UP, steps // 10 + 1)
-        decay = (1 + math.cos(math.pi * max(number - warm_up, 0) / max(steps - warm_up, 1))) / 2
-        self.optimizer.param_groups[0]["lr"] = self._lr * min((number + 1) / warm_up, decay)
+        self.optimizer.param_groups[0]["lr"] = self.rate(number)
         images, labels = self._batch(number, self._settings.augment)
         self.optimizer.zero_grad()
         loss = functional.cross_entropy((forward or self.model)(images), labels)
@@ -78,12 +94,10 @@ class Recipe:
         return images.contiguous(memory_format=torch.channels_last)
 
     def _batch(self, number: int, augment: bool) -> tuple[Tensor, Tensor]:
-        settings, train = self._settings, self._data.train
-        first = (number * self._workers + self._rank) * settings.batch
-        places = [divmod(at, len(train)) for at in range(first, first + settings.batch)]
-        index = [_shuffled(len(train), settings.seed, epoch)[at] for epoch, at in places]
+        settings, train, index = self._settings, self._data.train, self.indices(number)
         images = self._inputs(train.images[index])
         if augment:
+            first = (number * self._workers + self._rank) * settings.batch
             images = _augmented(images, (settings.seed, first), flip=settings.dataset == "cifar10")
         return images, train.labels[index].to(settings.device)
 

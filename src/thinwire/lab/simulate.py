@@ -16,6 +16,7 @@ from thinwire.net.seat import Seat
 from thinwire.net.transport import Endpoint, MemoryNetwork, Transport
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
+from thinwire.sync.register import hook_into
 from thinwire.sync.relay import serve
 from thinwire.sync.updates import UpdateSync
 
@@ -40,6 +41,12 @@ class Rank:
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         seat = self._seat(self.rank, len(self.syncs))
         self.syncs.append(UpdateSync(model, optimizers, Options.of(options), seat))
+        return self.syncs[-1]
+
+    def register(self, ddp: nn.parallel.DistributedDataParallel, **options: Any) -> Sync:
+        """As `thinwire.register`."""
+        seat = self._seat(self.rank, len(self.syncs))
+        self.syncs.append(hook_into(ddp, Options.of(options), seat))
         return self.syncs[-1]
 
 

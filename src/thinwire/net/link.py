@@ -13,6 +13,7 @@ import time
 from collections import deque
 
 from thinwire.errors import FrameError
+from thinwire.net.stopwatch import Stopwatch
 from thinwire.net.transport import Transport
 
 _HEADER = struct.Struct("<BII")  # Flags, this frame's number, the next number that we expect.
@@ -33,6 +34,7 @@ class Link:
         self.bytes_sent = self.bytes_received = 0
         self.heard: float | None = None
         self.spoke = -math.inf
+        self.stopwatch = Stopwatch()
         self._waiting: list[tuple[tuple[int, int], int, Parts]] = []
         self._unacknowledged: deque[Parts] = deque()
         self._in_flight = self._queued = self._next = self._expected = 0
@@ -50,6 +52,11 @@ class Link:
         heapq.heappush(self._waiting, (urgency, self._queued, parts))
         self._pump()
 
+    def start_timing(self) -> None:
+        """Have each frame acknowledged at once, until the stopwatch is stopped."""
+        self.stopwatch.start()
+        self._transmit(())
+
     def beat(self, ask: bool = False) -> None:
         """Show that we are alive, and how far we have got; `ask` for the same in return."""
         self._emit(_ASK if ask else 0, self._next, ())
@@ -63,7 +70,8 @@ class Link:
         self.bytes_received += len(frame)
         confirmed = (expected - self._next + len(self._unacknowledged)) % _WRAP
         if confirmed <= len(self._unacknowledged):
-            for _ in range(confirmed):
+            for back in range(confirmed, 0, -1):
+                self.stopwatch.confirmed((expected - back) % _WRAP, time.perf_counter())
                 self._in_flight -= sum(map(len, self._unacknowledged.popleft()))
             if flags & _AGAIN:
                 for offset, parts in enumerate(self._unacknowledged):
@@ -86,11 +94,15 @@ class Link:
 
     def _pump(self) -> None:
         while self._waiting and self._in_flight < self.window:
-            parts = heapq.heappop(self._waiting)[2]
-            self._unacknowledged.append(parts)
-            self._in_flight += sum(map(len, parts))
-            self._emit(_DATA | _ASK * (self._in_flight > self.window / 3), self._next, parts)
-            self._next = (self._next + 1) % _WRAP
+            self._transmit(heapq.heappop(self._waiting)[2])
+
+    def _transmit(self, parts: Parts) -> None:
+        self._unacknowledged.append(parts)
+        self._in_flight += sum(map(len, parts))
+        self.stopwatch.sent(self._next, time.perf_counter())
+        asks = self.stopwatch.running or self._in_flight > self.window / 3
+        self._emit(_DATA | _ASK * asks, self._next, parts)
+        self._next = (self._next + 1) % _WRAP
 
     def _emit(self, flags: int, number: int, parts: Parts) -> None:
         frame = b"".join((_HEADER.pack(flags, number % _WRAP, self._expected), *parts))

@@ -160,6 +160,20 @@ class Mesh:
         links = self.links.values()
         return sum(k.bytes_sent for k in links), sum(k.bytes_received for k in links)
 
+    def start_timing(self) -> None:
+        """Time the links' work on all that is handed to this node from now on."""
+        for link in self.links.values():
+            self.call(link.start_timing)
+
+    def stop_timing(self) -> float | None:
+        """The seconds of the busiest link, or None if it is too soon to tell."""
+        watches = [k.stopwatch for peer, k in self.links.items() if peer not in self.mailbox.left]
+        for watch in watches:
+            watch.running = False
+        if not all(watch.settled for watch in watches):
+            return None
+        return max((watch.busy for watch in watches), default=0.0)
+
     def _owed(self) -> bool:
         """Whether a peer that is still there has yet to confirm something."""
         now = time.monotonic()
@@ -256,7 +270,7 @@ class Mesh:
 
     def _on_frame(self, peer: int, frame: bytes) -> None:
         link = self.links.get(peer)
-        if link is not None and (contents := link.receive(frame)) is not None:
+        if link is not None and (contents := link.receive(frame)):
             self.mailbox.progressed = time.monotonic()
             piece = Piece.parse(contents)
             self._pass(piece, piece.target, direct=False)

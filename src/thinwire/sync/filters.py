@@ -1,8 +1,15 @@
-"""What is done to an optimizer's change before it joins the residual.
+"""What is done to an optimizer's change on its way through the residual.
 
-The lead filter. A residual delays an update, as momentum μ does by μ/(1-μ) steps, and the two
-together cost accuracy. So the update runs ahead by l, where l' = μ'·l + (μ-μ')/(1-μ)·u, as if
-the momentum were μ' < μ. The total movement is the same.
+The view. If every residual were delivered, the weights would be x + Σs·e, for shares s. A rank
+knows its own term alone, so its model holds x + s·e. With more, it trains on its own noise.
+
+The lead. A residual delays an update, as momentum μ does by μ/(1-μ) steps, and the two together
+cost accuracy. So the update runs ahead by a third of that lag. The total movement is the same.
+A lead also amplifies a swing from one step to the next, and near the optimizer's own limit of
+stability it would diverge. So it is cut whenever an update turns back on the one before.
+
+The overshoot. A weight that drifts is always behind by what its residual holds. So an entry is
+sent a little larger than it is, and the residual takes the difference back.
 
 The gain. An optimizer that divides by the gradient's size divides by that of a local batch,
 which is noisier than the mean of all ranks' batches, and so takes steps that are too short. With
@@ -24,7 +31,10 @@ from torch import optim
 
 from thinwire.compress.entries import starts_of
 
-_HALF_LAG_RATIO = 15.0  # The ratio past 1 at which the filter takes back half of the lag.
+_LEAST_VIEW, _MOST_VIEW = 1 / 8, 1 / 2
+_LEAD_SHARE, _HALF_LEAD_RATIO = 1 / 3, 15.0
+_CUT, _RECOVERY = 0.6, 1 / 64  # Of the lead, in a step that swings and in one that does not.
+_OVERSHOOT, _HALF_OVERSHOOT_RATIO = 0.45, 150.0  # In thresholds.
 _LATE_LEAD = 2.0  # Steps by which an update that is applied late looks ahead.
 _MOST_GAIN = 4.0
 _SKETCH = 256  # Gradient entries whose signs the ranks compare.
@@ -33,10 +43,35 @@ _ADAMS = optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax
 _NORMALISING = optim.Adam, optim.AdamW, optim.NAdam, optim.RMSprop, optim.Adagrad
 
 
-def lead_filter(
-    optimizer: optim.Optimizer, group: dict[str, Any], ratio: float, late: bool
-) -> tuple[float, float]:
-    """`keep` and `lead` for a parameter group. On time, 0 for an unknown optimizer or ratio 1."""
+def view_share(share: float, optimizers: Sequence[optim.Optimizer]) -> float:
+    """α for a rank with this share of the mean. It is a power of two, so that α·e is exact.
+
+    A small α under momentum needs the lead, which an unknown optimizer does not get.
+    """
+    if not all(isinstance(each, (*_ADAMS, optim.SGD, optim.RMSprop)) for each in optimizers):
+        return _MOST_VIEW
+    return 2.0 ** round(math.log2(min(max(share, _LEAST_VIEW), _MOST_VIEW)))
+
+
+def _faded(ratio: float, half: float) -> float:
+    """0 for a lossless round, a half at `half` past that, and then on towards 1."""
+    return (ratio - 1) / (ratio - 1 + half)
+
+
+def overshoot(ratio: float) -> float:
+    """The share of the threshold that is added to the magnitude of an entry."""
+    return _OVERSHOOT * _faded(ratio, _HALF_OVERSHOOT_RATIO)
+
+
+def next_calm(calm: float, persistence: float) -> float:
+    """The share of the lead that the next step may take."""
+    return calm * _CUT if persistence < 0 else min(calm + _RECOVERY, 1.0)
+
+
+def lead(
+    optimizer: optim.Optimizer, group: dict[str, Any], ratio: float, calm: float, late: bool
+) -> float:
+    """The steps by which a group runs ahead. On time, 0 for an unknown optimizer or ratio 1."""
     momentum = 0.0
     if isinstance(optimizer, _ADAMS):
         momentum = float(group["betas"][0])
@@ -45,11 +80,8 @@ def lead_filter(
     lag = momentum / (1 - momentum) if 0 < momentum < 1 else 0.0
     if group.get("nesterov") or isinstance(optimizer, optim.NAdam):
         lag *= momentum
-    kept = lag / (1 + (ratio - 1) / _HALF_LAG_RATIO)
-    if late:  # Under a delay, it is the momentum that keeps training stable, so most of it stays.
-        return 0.0, _LATE_LEAD + min(lag - kept, _LATE_LEAD)
-    keep = kept / (1 + kept) if lag > kept else 0.0
-    return keep, (lag - kept) * (1 - keep)
+    steps = calm * _LEAD_SHARE * lag * _faded(ratio, _HALF_LEAD_RATIO)
+    return _LATE_LEAD + min(steps, _LATE_LEAD) if late else steps
 
 
 def normalises(optimizer: optim.Optimizer) -> bool:

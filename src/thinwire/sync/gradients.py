@@ -68,7 +68,7 @@ class GradientSync(Joined):
         self._norms: dict[int, torch.Tensor] = {}  # For each gradient that has come.
         self._overflowed = False
 
-    def _make_replica(self) -> Replica:
+    def _make_replica(self, share: float) -> Replica:
         zeros = {
             name: torch.zeros(p.shape, dtype=torch.float32, device=p.device)
             for name, p in self._trained.items()
@@ -132,8 +132,7 @@ class GradientSync(Joined):
         self._overflowed |= not all(value < LARGEST for value in norms)
         note: Note = {"overflow": True} if self._overflowed else {}
         if number == 0:
-            if self.rank == 0:
-                note |= self._pacer.propose(rounds.usage[1], ())
+            note |= self._pacer.note(rounds.usage[1], ())
             if rounds.count % CHECK_EVERY == 0:
                 note["checksum"] = checksum(rounds.checked())
         quantised = None

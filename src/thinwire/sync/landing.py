@@ -11,6 +11,8 @@ from thinwire.sync.gate import Gate
 from thinwire.sync.pacer import Pacer
 from thinwire.sync.rounds import Rounds
 
+_MOST_GATES = 256  # Closing and opening this many takes a few milliseconds.
+
 
 class Landing:
     """Joins the gate to the rounds, and tells the pacer when each weight was first used."""
@@ -40,6 +42,10 @@ class Landing:
         rounds, gate, self._timing = self._rounds, self.gate, timing
         for t in gate.unproved.union(urgent):
             rounds.land(t)
+        # The first transfer is needed at once. Its gates hide only what comes before the pass.
+        first = rounds.flight.program.transfers[0].tensors if rounds.flight else []
+        if len(first) > _MOST_GATES:
+            rounds.land(first[0])
         if timing:
             gate.close(range(len(gate.parameters)))
         elif flight := rounds.flight:

@@ -1,27 +1,21 @@
-"""Rank 0 times its own steps, and proposes the order of transfers and the automatic ratio."""
+"""Times a rank's steps. From its own, rank 0 proposes the order of transfers."""
 
 from __future__ import annotations
 
 import math
-import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from thinwire.route.units import format_size
 from thinwire.schedule import Graph, Op, order, pack, timing_free_order
 from thinwire.sync.agenda import Agenda
 from thinwire.sync.ledger import Ledger
 from thinwire.sync.notes import Note, Notes, said
-from thinwire.sync.options import Options
+from thinwire.sync.throttle import Throttle
 
-CEILINGS = {"multicast": 100.0, "merge": 50.0}
-"""The highest automatic ratios. docs/results.md has the accuracy at each."""
-
-_LEAST_RATIO = 2.0
-_TRANSFER_SHARE, _STEADY_GROUPS = 0.1, 12
+_STEADY_GROUPS = 12
 _MESSAGE_SECONDS, _HEADER_BYTES = 2e-4, 130  # The cost of each message of a transfer.
 
 
@@ -35,15 +29,12 @@ def _is_reviewed(step: int) -> bool:
 
 
 class Pacer:
-    """Every rank heeds the proposals. Only the one that leads makes them."""
+    """Every rank heeds the proposals. A fixed ratio has no `throttle`."""
 
-    def __init__(self, agenda: Agenda, options: Options, workers: int, ceiling: float) -> None:
-        self._agenda, self._options, self._workers = agenda, options, workers
-        self._ceiling = ceiling
-        self._step_seconds: deque[float] = deque(maxlen=16)
-        self._coding: deque[float] = deque(maxlen=16)  # Seconds a step, times the ratio then.
+    def __init__(self, agenda: Agenda, rank: int, workers: int, throttle: Throttle | None) -> None:
+        self._agenda, self._rank, self._workers, self._throttle = agenda, rank, workers, throttle
         self._traces: deque[dict[int, float]] = deque(maxlen=3)
-        self._began: tuple[float, float] | None = None
+        self._began: tuple[float, float, float] | None = None
         self._due = False
         self._bytes = np.zeros(0)  # A running mean for each tensor.
         self.first_uses: dict[int, float] = {}
@@ -56,37 +47,39 @@ class Pacer:
         agenda.reorder(self._groups(gaps, agenda.sizes, timing_free_order))
 
     @property
+    def _slowdown(self) -> float:
+        return self._throttle.slowdown if self._throttle else 1.0
+
+    @property
     def _message_bytes(self) -> float:
         return 4 * float(self._agenda.sizes.sum()) / self._agenda.round_ratio
 
     def step_ended(self, step: int, ledger: Ledger) -> None:
         """The passes before `step`, counted from this run's start, have been made."""
         clock, coded = ledger.clock(), ledger.seconds["encode"] + ledger.seconds["apply"]
-        if self._began is not None:
+        waited = ledger.seconds["wait"]
+        if self._throttle is not None and self._began is not None:
             coding = coded - self._began[1]
-            self._step_seconds.append(clock - self._began[0] - coding)
-            if not self._agenda.lossless and step > 1:  # The first has no threshold to start from.
-                self._coding.append(coding * self._agenda.ratio)
-        self._began = clock, coded
+            compute = clock - self._began[0] - coding
+            self._throttle.step_ended(compute, coding, waited - self._began[2])
+        self._began = clock, coded, waited
         if self.first_uses:
             times = [*self.first_uses.values(), clock]
             self._traces.append(dict(zip(self.first_uses, np.diff(times).tolist(), strict=True)))
             self.first_uses = {}
         self._due |= _is_reviewed(step)
 
-    def propose(self, tensor_bytes: np.ndarray, unproved: Collection[int]) -> Note:
-        """`tensor_bytes` is what each tensor took of the last message."""
-        note: Note = {}
+    def note(self, tensor_bytes: np.ndarray, unproved: Collection[int]) -> Note:
+        """For the next round. `tensor_bytes` is what each tensor took of the last message."""
+        note = self._throttle.note() if self._throttle else {}
+        if self._rank:
+            return note
         if len(tensor_bytes) != len(self._bytes):
             self._bytes = np.zeros(len(tensor_bytes))
         self._bytes += (tensor_bytes - self._bytes) / 8
         if not self._due:
             return note
         self._due, agenda = False, self._agenda
-        if self._options.adaptive and self._step_seconds:
-            ratio, reason = self._choose_ratio(statistics.median(self._step_seconds))
-            if not 0.8 < ratio / agenda.ratio < 1.25 or len(self._step_seconds) <= 4:
-                note["ratio"] = [ratio, reason]
         if self._traces:
             latest = self._traces[-1]
             gaps = {t: min(trace.get(t, math.inf) for trace in self._traces) for t in latest}
@@ -99,30 +92,16 @@ class Pacer:
         return note
 
     def heed(self, notes: Notes) -> None:
-        for ratio, reason in said(notes, "ratio").values():
-            self._agenda.set_ratio(ratio, reason)
+        if self._throttle is not None:
+            self._throttle.heed(notes)
         for groups in said(notes, "order").values():
             self._agenda.reorder([[t for r in group for t in range(*r)] for group in groups])
-
-    def _choose_ratio(self, step: float) -> tuple[float, str]:
-        routes, every = self._agenda.routes, self._options.sync_every
-        allowed, dense = _TRANSFER_SHARE * step, 4 * int(self._agenda.sizes.sum())
-        lossless = routes.lossless_seconds / every
-        cause = f"{format_size(dense)} would take {lossless:.3g} s of a {step:.3g} s step"
-        if lossless <= allowed:
-            return 1.0, f"lossless, as only {cause}"
-        # On a quick link, coding a byte takes longer than sending it.
-        coding = statistics.mean(self._coding) if self._coding else math.inf
-        needed = max((dense * routes.byte_seconds + coding) / allowed, _LEAST_RATIO * every)
-        if needed >= self._ceiling:
-            return self._ceiling, f"the safe ceiling, as {cause}"
-        return round(needed), f"enough to code and send in a tenth of a step, as {cause}"
 
     def _groups(
         self, gaps: dict[int, float], weights: np.ndarray, ordering: Callable[[Graph], list]
     ) -> list[list[int]]:
         """Order and pack the tensors. `gaps` has those in use, and the compute after each."""
-        byte_seconds = max(self._agenda.routes.byte_seconds, 1e-15)
+        byte_seconds = max(self._agenda.routes.byte_seconds * self._slowdown, 1e-15)
         sizes = weights * (self._message_bytes / max(weights.sum(), 1))
         ops: list[Op] = []
         for t, seconds in gaps.items():

@@ -11,7 +11,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
-from thinwire.net.seat import find_seat
+from thinwire.net.seat import Seat, find_seat
 from thinwire.sync.base import Sync
 from thinwire.sync.gradients import GradientSync
 from thinwire.sync.hooks import unwrap_model
@@ -35,7 +35,12 @@ def register(ddp_model: DistributedDataParallel, **options: Any) -> Sync:
         raise InputError("register() needs a DDP model that spans all ranks")
     if dist.get_world_size() == 1:
         return Sync(model, Ledger())
-    sync = GradientSync(model, ddp, checked, find_seat(checked.timeout, checked.insecure))
+    return hook_into(ddp, checked, find_seat(checked.timeout, checked.insecure))
+
+
+def hook_into(ddp: DistributedDataParallel, options: Options, seat: Seat) -> Sync:
+    """`register`, for a rank that has its seat."""
+    sync = GradientSync(unwrap_model(ddp)[0], ddp, options, seat)
 
     def hook(_: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         if sync.finished:  # A hook cannot be removed.

@@ -40,6 +40,7 @@ class Replica:
         self.names = [*self.names, *tensors]
         self.number = {name: t for t, name in enumerate(self.names)}
         self.weights = [*self.weights, *map(storage_of, tensors.values())]
+        self.addresses = [w.data_ptr() for w in self.weights]
         self.edits = np.concatenate([self.edits, np.zeros(len(tensors), np.int64)])
         self.sizes = Blocks.whole([w.numel() for w in self.weights]).hi
         self.size = int(self.sizes.sum())

@@ -19,6 +19,7 @@ from thinwire.net.message import Key
 from thinwire.sync.agenda import LOSSLESS_BELOW, Agenda
 from thinwire.sync.align import checksum
 from thinwire.sync.exchange import Exchange
+from thinwire.sync.filters import overshoot
 from thinwire.sync.ledger import Ledger
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.program import Program
@@ -88,7 +89,7 @@ class Rounds:
         quantised = None
         if ratio is not None and ratio >= LOSSLESS_BELOW:
             budget = 4 * self.replica.size / ratio
-            quantised = self.compressor.compress(passes.residual, blocks, budget)
+            quantised = self.compressor.compress(passes.residual, blocks, budget, overshoot(ratio))
         self.emit(len(flight.program.transfers), quantised, ratio is None, note)
         self.ledger.spent("encode", since)
         return sum(map(len, flight.sent))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -24,10 +25,13 @@ from thinwire.sync.joined import Joined, owners
 from thinwire.sync.landing import Landing
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
-from thinwire.sync.pacer import CEILINGS, is_traced
+from thinwire.sync.pacer import is_traced
 from thinwire.sync.replica import Replica, storage_of
 from thinwire.sync.skips import Skips
 from thinwire.sync.trainees import Trainees
+
+CEILINGS = {"multicast": 1000.0, "merge": 200.0}
+"""The highest automatic ratios. docs/results.md has the accuracy at each."""
 
 _OFTEN = 2  # A tensor that was written before this many steps is taken to be under a constraint.
 
@@ -48,6 +52,7 @@ class UpdateSync(Joined):
         self._loaded: set[int] = set()
         self._restored: Any = None
         self._note: Note = {}
+        self._calm = 1.0
         self._steps_here, self._unchecked, self._showing_shared = 0, False, False
         self._overlaps = options.schedule and not options.late
         self._rounds.on_landed = self._on_landed
@@ -63,9 +68,10 @@ class UpdateSync(Joined):
             self._pacer.guess_order()
             self._hold_back()
 
-    def _make_replica(self) -> Replica:
+    def _make_replica(self, share: float) -> Replica:
         # Between rounds that are steps apart, a rank must go on from all of its own progress.
-        return Replica(self._trained, 0.5 if self._options.sync_every == 1 else 1.0)
+        alpha = filters.view_share(share, self._trainees.optimizers)
+        return Replica(self._trained, alpha if self._options.sync_every == 1 else 1.0)
 
     def _take_on(self, tensors: Mapping[str, Any]) -> None:
         scripts = (m for m in self.model.modules() if isinstance(m, torch.jit.ScriptModule))
@@ -89,6 +95,7 @@ class UpdateSync(Joined):
         with self._landing.working():
             since = self._ledger.now()
             self._replica.accumulate(self._coefficients(optimizer))
+            self._calm = filters.next_calm(self._calm, self._replica.passes.persistence)
             self._ledger.spent("encode", since)
             step, agenda = self._ledger.steps, self._agenda
             size = 4 * self._replica.size / agenda.round_ratio
@@ -120,9 +127,9 @@ class UpdateSync(Joined):
 
     def _absorb(self) -> None:
         since, replica = self._ledger.now(), self._replica
-        for name, p, w in zip(replica.names, self._gate.parameters, replica.weights, strict=True):
-            if p.data_ptr() != w.data_ptr():
-                raise self._replaced(name)
+        addresses = [p.data_ptr() for p in self._gate.parameters]
+        if addresses != replica.addresses:
+            raise self._replaced(replica.names[np.not_equal(addresses, replica.addresses).argmax()])
         replica.absorb()
         self._ledger.spent("encode", since)
 
@@ -140,8 +147,8 @@ class UpdateSync(Joined):
         gain = self._gain.value(self._rounds.exchange.shares) if self._gains(optimizer) else 1.0
         ratio, parameters = self._agenda.round_ratio, self._trainees.parameters
         for group, rows in zip(optimizer.param_groups, seen.rows, strict=True):
-            keep, lead = filters.lead_filter(optimizer, group, ratio, self._options.late)
-            table[rows, GAIN], table[rows, KEEP], table[rows, LEAD] = gain, keep, lead
+            lead = filters.lead(optimizer, group, ratio, self._calm, self._options.late)
+            table[rows, GAIN], table[rows, KEEP], table[rows, LEAD] = gain, 0, lead
             if gain != 1 and (decay := filters.decay_rate(optimizer, group)):
                 stepped = [t for t in rows.tolist() if parameters[t].grad is not None]
                 table[stepped, PULL] = (gain - 1) * decay
@@ -155,8 +162,7 @@ class UpdateSync(Joined):
         if ledger.steps % every == 0:
             self._landing.land()
             note, self._note = self._note, {}
-            if self.rank == 0:
-                note |= self._pacer.propose(self._rounds.usage[1], self._gate.unproved)
+            note |= self._pacer.note(self._rounds.usage[1], self._gate.unproved)
             if self._before:
                 note["new"] = list(self._before)
             if not moved and every > 1:
@@ -241,7 +247,7 @@ class UpdateSync(Joined):
         if not (self.finished or self._showing_shared or self._rounds.failure):
             with self._landing.working():
                 self._absorb()
-        return super().state_dict() | {"gain": asdict(self._gain)}
+        return super().state_dict() | {"gain": asdict(self._gain), "calm": self._calm}
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         self._refuse_if_showing("sync.load_state_dict()")
@@ -250,7 +256,8 @@ class UpdateSync(Joined):
             with self._landing.working():
                 self._absorb()
         super().load_state_dict(state)
-        self._gain = filters.Gain(**saved.sort_out(state, self.rank)[0]["gain"])
+        first = saved.sort_out(state, self.rank)[0]
+        self._gain, self._calm = filters.Gain(**first["gain"]), first.get("calm", 1.0)
         self._loaded, self._restored, self._unchecked = set(), state, True
 
     @contextmanager
@@ -285,5 +292,7 @@ class UpdateSync(Joined):
             if self._before:  # With `sync_every`, they may not have been announced yet.
                 self._landing.land()
                 self._rounds.send(None, {"new": list(self._before)})
-            self._agree_on_the_rest(*conclude(self._rounds, self._group, pinned, self._loaded))
+            lossless = self._throttle.lossless_seconds if self._throttle else math.inf
+            ended = conclude(self._rounds, self._group, pinned, self._loaded, lossless)
+            self._agree_on_the_rest(*ended)
         self._close(None)

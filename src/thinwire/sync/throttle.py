@@ -1,0 +1,160 @@
+"""Chooses the automatic ratio, and keeps it right as links and steps change.
+
+Now and then each rank times its links for one round, and says in a note how long the busiest was
+at work. Rank 0 scales the ratio so that this takes a tenth of a step.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+
+from thinwire.net.mesh import Mesh
+from thinwire.route.units import format_size
+from thinwire.sync.agenda import Agenda
+from thinwire.sync.notes import Note, Notes, said
+from thinwire.sync.options import Options
+
+_TRANSFER_SHARE = 0.1
+_CODING_SHARE = 0.03  # Of a step, over what coding takes at the ceiling. It cannot be hidden.
+_EVEN_RATIO = 50.0  # Here the entries take about as long to code as the dense passes take.
+_LEAST_RATIO, _LEAST_CEILING = 2.0, 32.0
+_LEAST_MESSAGE = 400  # Bytes. Below this, headers take most of what would be saved.
+_TELLING_MESSAGE = 24_000  # A smaller one may pass a shaper in one burst, and hide the rate.
+_SAMPLES, _TIMED_EVERY, _FIRST_CHOICE = 3, 16, 4
+_MOST_PATIENCE = 512
+
+
+def highest_ratio(ceiling: float, dense_bytes: int) -> float:
+    """The most that `ratio="auto"` compresses a model of this size."""
+    return min(ceiling, max(dense_bytes // _LEAST_MESSAGE, _LEAST_CEILING))
+
+
+class Throttle:
+    """Every rank reports and heeds. Only rank 0 proposes."""
+
+    def __init__(self, agenda: Agenda, mesh: Mesh, options: Options) -> None:
+        self._agenda, self._mesh, self._options = agenda, mesh, options
+        self._ceiling = agenda.ratio
+        self.slowdown = 1.0
+        """How many times as long the links take as they did at the start."""
+        self._steps: deque[float] = deque(maxlen=16)  # Seconds, without coding and waits.
+        self._coding: deque[float] = deque(maxlen=8)
+        self._least_coding = float("inf")
+        self._reports: dict[int, deque[float]] = {}
+        self._rounds = self._changed_at = self._patience = 0
+        self._timing = self._stale = self._held_up = self._fell = self._chosen = False
+
+    def step_ended(self, compute: float, coding: float, wait: float) -> None:
+        self._steps.append(compute)
+        self._coding.append(coding)
+        self._held_up |= wait > compute
+
+    def note(self) -> Note:
+        """What this rank has to say in the round that it is about to send."""
+        note: Note = {}
+        self._rounds += 1
+        if self._timing and (busy := self._mesh.stop_timing()) is not None:
+            if not self._stale:
+                note["busy"] = round(busy / self._options.sync_every, 5)
+            self._timing = False
+        lacking = len(self._reports.get(self._mesh.node, ())) < _SAMPLES
+        due = lacking or self._held_up or self._rounds % _TIMED_EVERY == 0
+        if self._chosen and due and not self._timing:
+            self._mesh.start_timing()
+            self._timing, self._stale, self._held_up = True, False, False
+        if self._mesh.node == 0 and self._steps and (choice := self._review()):
+            note["ratio"] = choice
+        return note
+
+    def heed(self, notes: Notes) -> None:
+        for rank, busy in said(notes, "busy").items():
+            self._reports.setdefault(rank, deque(maxlen=_SAMPLES)).append(busy)
+        for ratio, reason in said(notes, "ratio").values():
+            self._agenda.set_ratio(ratio, reason)
+            self._reports.clear()
+            self._coding.clear()
+            self._changed_at, self._stale, self._chosen = self._rounds, True, True
+
+    def _review(self) -> tuple[float, str] | None:
+        step, agenda = statistics.median(self._steps), self._agenda
+        if not self._chosen:
+            return self._from_the_plan(step) if len(self._steps) >= _FIRST_CHOICE else None
+        reports = self._reports.values()
+        transfer = max((each[-1] for each in reports), default=0.0)
+        if transfer < 2 * step:  # Anything longer is too costly to wait for a second opinion.
+            if len(self._reports.get(0, ())) < _SAMPLES:
+                return None
+            transfer = max(map(statistics.median, reports))
+        if self._options.network is not None:  # Its rates are the most that we may count on.
+            transfer = max(transfer, self._planned(agenda.ratio))
+        choice = self._from_the_links(step, transfer)
+        if choice is None or choice[0] == agenda.ratio:
+            return None
+        # Each fall that has to be taken back makes the next one wait longer.
+        falls = choice[0] < agenda.ratio
+        if falls and self._rounds < self._changed_at + self._patience:
+            return None
+        if self._fell:
+            self._patience = 0 if falls else min(2 * self._patience + 32, _MOST_PATIENCE)
+        self._fell = falls
+        return choice
+
+    @property
+    def lossless_seconds(self) -> float:
+        """What a lossless round would take now, as far as rank 0 knows."""
+        return self.slowdown * self._agenda.routes.lossless_seconds
+
+    @property
+    def _dense_bytes(self) -> int:
+        return 4 * int(self._agenda.sizes.sum())
+
+    def _planned(self, ratio: float) -> float:
+        """A step's transfer time on the links as they were at the start."""
+        routes, every = self._agenda.routes, self._options.sync_every
+        if ratio == 1:
+            return routes.lossless_seconds / every
+        return self._dense_bytes * routes.byte_seconds / max(ratio, every)
+
+    def _from_the_plan(self, step: float) -> tuple[float, str]:
+        self._least_coding = min(self._coding)
+        allowed, lossless = _TRANSFER_SHARE * step, self._planned(1)
+        cause = f"{format_size(self._dense_bytes)} would take {lossless:.3g} s"
+        return self._explained(1 if lossless <= allowed else self._predicted(step), cause, step)
+
+    def _predicted(self, step: float) -> float:
+        """The lossy ratio to begin from."""
+        transfer = self.slowdown * self._planned(self._ceiling) * self._ceiling / _TRANSFER_SHARE
+        coding = _EVEN_RATIO * self._least_coding / _CODING_SHARE
+        return max(transfer / step, coding / step, _LEAST_RATIO)
+
+    def _from_the_links(self, step: float, transfer: float) -> tuple[float, str] | None:
+        agenda, allowed = self._agenda, _TRANSFER_SHARE * step
+        ratio, message = agenda.ratio, self._dense_bytes / agenda.round_ratio
+        cause = f"at ratio {ratio:g} a link was busy for {transfer:.3g} s"
+        slowdown = transfer / max(self._planned(ratio), 1e-12)
+        telling = message >= _TELLING_MESSAGE or agenda.round_ratio <= 2 * _LEAST_RATIO
+        self.slowdown = slowdown if telling else max(slowdown, min(self.slowdown, 1.0))
+        if agenda.lossless:
+            too_slow = transfer > 2 * allowed
+            return self._explained(self._predicted(step), cause, step) if too_slow else None
+        if telling and slowdown * self._planned(1) <= allowed / 2:
+            return self._explained(1, cause, step)
+        coding = min(self._coding, default=0.0)
+        self._least_coding = min(self._least_coding, max(self._coding, default=float("inf")))
+        extra = (coding - self._least_coding) / (_CODING_SHARE * step)
+        load = max(transfer / allowed, extra)
+        if extra == load:
+            cause = f"at ratio {ratio:g} coding took {coding:.3g} s"
+        if 0.6 < load < 1.25:
+            return None
+        return self._explained(max(ratio * max(load, 0.5), _LEAST_RATIO), cause, step)
+
+    def _explained(self, ratio: float, cause: str, step: float) -> tuple[float, str]:
+        cause += f" of a {step:.3g} s step"
+        if ratio == 1:
+            return 1.0, f"lossless, as {cause}"
+        ratio = max(round(ratio), _LEAST_RATIO * self._options.sync_every)
+        if ratio >= self._ceiling:
+            return self._ceiling, f"the safe ceiling, as {cause}"
+        return ratio, f"what the links call for, as {cause}"

@@ -1,0 +1,61 @@
+"""What the view, the lead and the overshoot may and may not do to a run."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.loops import agreed, dense, flat, mlp, noise, push, sgd, trained
+from thinwire.compress.entries import Blocks, Entries
+from thinwire.compress.quantise import quantise
+from thinwire.lab.simulate import simulate
+from thinwire.sync import filters
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.parametrize("spread", [3, 4000])
+def test_a_run_that_dense_sgd_only_just_survives_converges(workers, spread):
+    """One direction, over few weights or over all, has 80% of the curvature that SGD can bear."""
+    sharp = noise(4000) * (torch.arange(4000) < spread)
+    sharp /= sharp.norm()
+
+    def build():
+        return nn.ParameterList([sharp.clone()])
+
+    def loss(model, rank, step):
+        jitter = 0.02 * noise(4000, rank=rank, step=step)
+        total = 30 * (model[0] @ sharp) ** 2 + 0.05 * model[0].square().sum() + model[0] @ jitter
+        return total * min((200 - step) / 100, 1)  # As when the learning rate decays.
+
+    assert abs(dense(build(), workers, 200, loss) @ sharp) < 0.1
+    weights = agreed(simulate(workers, trained(200, build, loss=loss, ratio=300)))
+    assert abs(weights @ sharp) < 0.1
+
+
+def test_all_that_was_sent_ahead_is_taken_back():
+    result, expected = (
+        agreed(simulate(4, trained(20, loss=push, ratio=300))),
+        dense(mlp(), 4, 20, push),
+    )
+    assert (result - expected).norm() < 0.05 * (expected - flat(mlp())).norm()
+
+
+@pytest.mark.parametrize(
+    ("share", "alpha"), [(0.9, 0.5), (1 / 2, 0.5), (1 / 3, 0.25), (1 / 4, 0.25), (1 / 64, 0.125)]
+)
+def test_a_rank_sees_about_its_share_of_its_residual(share, alpha):
+    known, unknown = sgd(mlp()), torch.optim.Adadelta(mlp().parameters())
+    assert filters.view_share(share, [known]) == alpha
+    assert filters.view_share(share, [known, unknown]) == 0.5
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 999), ratio=st.floats(1, 1e6), tail=st.floats(0.01, 3))
+def test_an_overshoot_still_shrinks_the_residual(seed, ratio, tail):
+    random = np.random.default_rng(seed)
+    value = np.float32((1 + random.exponential(tail, 50)) * random.choice([-1, 1], 50))
+    entries = Entries(np.array([0]), np.array([0, 50]), np.arange(0, 5000, 100, np.int32), value)
+    sent = quantise(entries, np.ones(1), Blocks.whole([5000]), filters.overshoot(ratio)).entries
+    assert np.square(value - sent.value).sum() < 0.4 * np.square(value).sum()
