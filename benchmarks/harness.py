@@ -61,19 +61,24 @@ class Job:
         torch.manual_seed(0)
         if name == "transformer":
             self.model: nn.Module = Transformer(128, 128, 6, 4, 128)
+        elif name == "letters":  # The model of the accuracy benchmark's language task.
+            self.model = Transformer(65, 64, 2, 4, 32)
         elif name == "mlp":
             blocks = ((nn.Linear(256, 256), nn.LayerNorm(256), nn.ReLU()) for _ in range(16))
             self.model = nn.Sequential(*(layer for block in blocks for layer in block))
         else:
             self.model = build_model(name, 3, 32)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01, momentum=0.9)
+        if name == "letters":
+            self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.dense_bytes = 4 * sum(parameter.numel() for parameter in self.model.parameters())
         self._name, self._batch, self._random = name, batch, torch.Generator().manual_seed(rank)
 
     def forward(self) -> torch.Tensor:
         batch, random = self._batch, self._random
-        if self._name == "transformer":
-            inputs = torch.randint(128, (batch, 128), generator=random)
+        if self._name in ("transformer", "letters"):
+            shape = (batch, 128 if self._name == "transformer" else 32)
+            inputs = torch.randint(65, shape, generator=random)
         else:
             shape = (batch, 256) if self._name == "mlp" else (batch, 3, 32, 32)
             inputs = torch.rand(shape, generator=random)

@@ -1,50 +1,65 @@
-"""Step times beside compute alone and PyTorch's own methods, in turns on the same links.
+"""Step times beside compute alone and the peers, in turns on the same kernel-shaped links.
 
-    python benchmarks/speed.py [MODEL:RANKS:LINK ...]
+    python benchmarks/speed.py [--record] [MODEL:RANKS:LINK ...]
 
-LINK is a rate such as 10mbit, `far` (10 Mbit/s and a round trip of 100 ms) or `unshaped`.
-Each rank has one thread and a batch of 32 (8 for the transformer).
-A dense method is left out where its bytes alone would take over 3 s a step.
-Figures are the median turn's, with the least and the most.
+LINK is a rate such as 10mbit, `unshaped`, `far` (10 Mbit/s and a round trip of 100 ms) or `mesh`
+(4 ranks, with pairs from 0.5 to 20 Mbit/s). Each rank has one thread. Figures are the median
+turn's, with the least and the most.
+
+A method with H steps to a round is timed with a round in every step, and results.py spreads what
+that adds over H steps. One whose bytes alone would take over 2 s is given just that time. Both
+favour the peers. Everyone is timed as in the middle of a run, past any warm-up.
 """
 
 import statistics
 import sys
 
+import peers
+import records
 import torch.distributed as dist
 from harness import Job, interleaved, on_ranks, run, slowest, spread
-from peers import PEERS
+from routes import mesh
 
 import thinwire
 from thinwire.lab.emulator import switched
 from thinwire.route.units import parse_rate
 
 CELLS = [
-    *(f"resnet8:4:{link}" for link in ("1mbit", "10mbit", "unshaped")),
-    *(f"resnet8:2:{link}" for link in ("10mbit", "100mbit", "far", "unshaped")),
+    *(f"resnet8:4:{link}" for link in ("1mbit", "10mbit", "100mbit", "unshaped", "mesh", "far")),
+    *(f"letters:4:{link}" for link in ("1mbit", "10mbit", "100mbit", "unshaped")),
     *(
-        f"{m}:2:{link}"
-        for m in ("resnet20", "alexnet", "transformer")
+        f"{model}:2:{link}"
+        for model in ("resnet8", "resnet20", "alexnet", "transformer")
         for link in ("10mbit", "unshaped")
     ),
     "resnet18:2:100mbit",
 ]
-OURS = {"thinwire": {}, "ratio=300": {"ratio": 300}}
-DENSE_SHARES, LONGEST = {"DDP": 1.0, "fp16": 0.5}, 3.0
+MESH = {(0, 1): 0.5, (0, 2): 20, (0, 3): 5, (1, 2): 10, (1, 3): 20, (2, 3): 2}
+DENSE_SHARES = {"ddp": 1.0, "fp16": 0.5, "local:1": 1.0, "diloco:1:1.0:0.5": 0.5}
+SPARSE = [
+    *(f"powersgd:{rank}" for rank in (1, 4, 8)),
+    *(f"dgc:{density}" for density in (0.001, 0.01)),
+    *(f"sparseloco:1:{density}:1.0" for density in (0.03, 0.1)),
+]
+LONGEST = 2.0
 
 
-def cell(rank: int, model: str, rate: float | None) -> dict:
+def cell(rank: int, model: str, rate: float | None, wide: bool) -> dict:
+    """`wide` adds the peers that only a time to accuracy can judge, and `ratio=300`."""
     dist.init_process_group("gloo")
-    workers, batch = dist.get_world_size(), 8 if model == "transformer" else 32
-    jobs, syncs = {"compute": Job(model, batch, rank)}, {}
+    workers, batch = dist.get_world_size(), 8 if model in ("transformer", "letters") else 32
+    jobs, syncs, bounds = {"compute": Job(model, batch, rank)}, {}, {}
     ring = 16 * jobs["compute"].dense_bytes * (workers - 1) / workers / rate if rate else 0
-    for name, wrap in PEERS.items():
-        if ring * DENSE_SHARES.get(name, 0) <= LONGEST:
-            jobs[name] = Job(model, batch, rank)
-            jobs[name].model = wrap(jobs[name].model)
-    for name, options in OURS.items():
+    for name in [*DENSE_SHARES, *SPARSE] if wide else ["ddp", "fp16", *SPARSE[:2]]:
+        if ring * DENSE_SHARES.get(name, 0) > LONGEST:
+            bounds[name] = ring * DENSE_SHARES[name]
+        else:
+            job = jobs[name] = Job(model, batch, rank)
+            job.model = peers.wrap(name, job.model, job.optimizer, dist.group.WORLD, None)
+    for name, options in {"default": {}, **({"ratio=300": {"ratio": 300}} if wide else {})}.items():
         jobs[name] = Job(model, batch, rank)
-        syncs[name] = thinwire.attach(jobs[name].model, jobs[name].optimizer, **options)
+        sync = syncs[name] = thinwire.attach(jobs[name].model, jobs[name].optimizer, **options)
+        sync.load_state_dict(sync.state_dict() | {"steps": 200})
 
     def barrier() -> None:
         for name in syncs:
@@ -54,26 +69,42 @@ def cell(rank: int, model: str, rate: float | None) -> dict:
     steps = {name: job.step for name, job in jobs.items()}
     slow = {n: steps.pop(n) for n in DENSE_SHARES if n in steps and ring * DENSE_SHARES[n] > 0.3}
     interleaved({name: steps[name] for name in syncs}, barrier, 1, 17)  # Order and ratio settle.
-    interleaved(steps, barrier, 1, 2)
-    times = interleaved(steps, barrier, 5 if rate else 9, 3) | interleaved(slow, barrier, 2, 1)
+    interleaved(steps, barrier, 1, 1)
+    turns = 2 if model == "resnet18" else 3 if rate == 1e6 else 5 if rate else 9
+    length = 12 if model == "letters" and rate != 1e6 else 3
+    times = interleaved(steps, barrier, turns, length) | interleaved(slow, barrier, 1, 1)
     barrier()
-    return times | {"chosen": syncs["thinwire"].stats()["target_ratio"]}
+    return {"times": times, "bounds": bounds, "ratio": syncs["default"].stats()["target_ratio"]}
+
+
+def measure(name: str) -> dict:
+    model, count, link = name.split(":")
+    workers = int(count)
+    if link == "unshaped":
+        network, rate = workers, None
+    elif link == "mesh":
+        network, rate = mesh(workers, lambda *pair: MESH[pair]), 1e6 * min(MESH.values())
+    else:
+        rate = parse_rate("10mbit" if link == "far" else link)
+        network = switched(workers, rate, rate, delay=0.05 * (link == "far"))
+    ranks = on_ranks(network, cell, model, rate, workers == 4)
+    times = [rank["times"] for rank in ranks]
+    turns = {variant: [round(t, 4) for t in slowest(times, variant)] for variant in times[0]}
+    return ranks[0] | {"cell": name, "times": turns}
 
 
 def main() -> None:
-    for name in sys.argv[1:] or CELLS:
-        model, workers, link = name.split(":")
-        rate = None if link == "unshaped" else parse_rate("10mbit" if link == "far" else link)
-        network = rate and switched(int(workers), rate, rate, delay=0.05 * (link == "far"))
-        ranks = on_ranks(network or int(workers), cell, model, rate)
-        print(f"{name}: thinwire chose ratio {ranks[0].pop('chosen'):g}")
-        alone = statistics.median(slowest(ranks, "compute"))
-        for variant in ranks[0]:
-            times = slowest(ranks, variant)
+    for name in [word for word in sys.argv[1:] if word != "--record"] or CELLS:
+        row = measure(name)
+        print(f"{name}: thinwire chose ratio {row['ratio']:g}")
+        alone = statistics.median(row["times"]["compute"])
+        for variant, times in row["times"].items():
             print(
-                f"  {variant:11} {spread(times)}, {statistics.median(times) / alone:.2f}x compute"
+                f"  {variant:22} {spread(times)}, {statistics.median(times) / alone:.2f}x compute"
             )
         sys.stdout.flush()
+        if "--record" in sys.argv:
+            records.append("speed", row)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,10 @@ def test_a_run_that_dense_sgd_only_just_survives_converges(workers, spread):
     def loss(model, rank, step):
         jitter = 0.02 * noise(4000, rank=rank, step=step)
         total = 30 * (model[0] @ sharp) ** 2 + 0.05 * model[0].square().sum() + model[0] @ jitter
-        return total * min((200 - step) / 100, 1)  # As when the learning rate decays.
+        return total * min((step + 1) / 10, (200 - step) / 100, 1)  # A warm-up, and a decay.
 
     assert abs(dense(build(), workers, 200, loss) @ sharp) < 0.1
-    weights = agreed(simulate(workers, trained(200, build, loss=loss, ratio=300)))
+    weights = agreed(simulate(workers, trained(200, build, loss=loss, ratio=100)))
     assert abs(weights @ sharp) < 0.1
 
 

@@ -12,7 +12,7 @@ from thinwire.net.stopwatch import Stopwatch
 from thinwire.route.topology import Topology
 from thinwire.sync.agenda import Agenda
 from thinwire.sync.options import Options
-from thinwire.sync.throttle import Throttle, highest_ratio
+from thinwire.sync.throttle import Throttle, ceiling_at
 
 DENSE, STEP = 4_000_000, 0.1
 
@@ -27,7 +27,7 @@ class Run:
         self.agenda = Agenda(routes, 1000.0, "", 1)
         self.agenda.sizes = np.array([DENSE // 4])
         self.rate, self.burst, self.coding = rate, burst, coding
-        self.throttle = Throttle(self.agenda, self, Options(**options))
+        self.throttle = Throttle(self.agenda, self, Options(**options), 1000.0)
 
     def start_timing(self):
         pass
@@ -43,11 +43,11 @@ class Run:
             note = self.throttle.note()
             self.busy = max(DENSE / ratios[-1] - self.burst, 0) / self.rate
             self.throttle.heed({0: note})
-            self.throttle.step_ended(STEP, self.coding(ratios[-1]), self.busy)
+            self.throttle.step_ended(1000, STEP, self.coding(ratios[-1]), self.busy)
         return ratios
 
 
-@pytest.mark.parametrize(("rate", "ratio"), [(1e9, 1), (4e7, 10), (4e6, 100), (1e4, 1000)])
+@pytest.mark.parametrize(("rate", "ratio"), [(1e9, 1), (5e6, 80), (4e6, 100), (1e4, 1000)])
 def test_the_ratio_fits_a_round_in_a_tenth_of_a_step_and_stays(rate, ratio):
     assert set(Run(rate).steps(300)[6:]) == {ratio}
 
@@ -87,7 +87,12 @@ def test_a_given_topology_is_never_taken_to_be_faster_than_it_says():
 
 
 def test_a_small_model_keeps_messages_of_some_size():
-    assert [highest_ratio(1000, size) for size in (400, 40_000, 4_000_000)] == [32, 100, 1000]
+    assert [ceiling_at(999, 1000, size) for size in (400, 40_000, DENSE)] == [50, 100, 1000]
+
+
+def test_the_ceiling_is_lower_while_a_run_is_young():
+    assert [ceiling_at(steps, 1000, DENSE) for steps in (0, 49, 50, 150)] == [250, 250, 500, 1000]
+    assert ceiling_at(0, 16, DENSE) == 16
 
 
 def test_the_stopwatch_leaves_out_the_round_trip_and_idle_time():
@@ -121,4 +126,4 @@ def test_ranks_agree_to_compress_for_a_slow_link_but_not_for_a_slow_device(slow)
 
     first, second = simulate(2, script, network.listen)
     assert first == second
-    assert first[-1] > 20 if slow == "link" else first[-1] < 20
+    assert first[-1] > 40 if slow == "link" else first[-1] < 40

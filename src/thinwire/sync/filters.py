@@ -6,7 +6,8 @@ knows its own term alone, so its model holds x + s·e. With more, it trains on i
 The lead. A residual delays an update, as momentum μ does by μ/(1-μ) steps, and the two together
 cost accuracy. So the update runs ahead by a third of that lag. The total movement is the same.
 A lead also amplifies a swing from one step to the next, and near the optimizer's own limit of
-stability it would diverge. So it is cut whenever an update turns back on the one before.
+stability it would diverge. So it is halved whenever two updates in a row turn back on the one
+before. A single turn belongs to a slower swing, which the lead damps.
 
 The overshoot. A weight that drifts is always behind by what its residual holds. So an entry is
 sent a little larger than it is, and the residual takes the difference back.
@@ -33,7 +34,7 @@ from thinwire.compress.entries import starts_of
 
 _LEAST_VIEW, _MOST_VIEW = 1 / 8, 1 / 2
 _LEAD_SHARE, _HALF_LEAD_RATIO = 1 / 3, 15.0
-_CUT, _RECOVERY = 0.6, 1 / 64  # Of the lead, in a step that swings and in one that does not.
+_RECOVERY = 1 / 128  # Of the lead, in each step that does not swing.
 _OVERSHOOT, _HALF_OVERSHOOT_RATIO = 0.45, 150.0  # In thresholds.
 _LATE_LEAD = 2.0  # Steps by which an update that is applied late looks ahead.
 _MOST_GAIN = 4.0
@@ -63,9 +64,16 @@ def overshoot(ratio: float) -> float:
     return _OVERSHOOT * _faded(ratio, _HALF_OVERSHOOT_RATIO)
 
 
-def next_calm(calm: float, persistence: float) -> float:
+@dataclass
+class Calm:
     """The share of the lead that the next step may take."""
-    return calm * _CUT if persistence < 0 else min(calm + _RECOVERY, 1.0)
+
+    share: float = 1.0
+    turned: bool = False
+
+    def observe(self, persistence: float) -> None:
+        swings, self.turned = self.turned and persistence < 0, persistence < 0
+        self.share = self.share / 2 if swings else min(self.share + _RECOVERY, 1.0)
 
 
 def lead(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,7 @@ from thinwire.sync.pacer import Pacer
 from thinwire.sync.replica import Replica, storage_of
 from thinwire.sync.rounds import Rounds
 from thinwire.sync.startup import as_failure, closing_on_error, join
-from thinwire.sync.throttle import Throttle, highest_ratio
+from thinwire.sync.throttle import Throttle, ceiling_at
 
 owners: dict[int, Joined] = {}
 """For each parameter's id, the `Sync` that is keeping it in step."""
@@ -65,10 +66,10 @@ class Joined(Sync):
             terms[name] = f"{tuple(tensor.shape)} {tensor.dtype}" + " trained" * (name in trained)
         dense_bytes = 4 * sum(storage_of(tensor).numel() for tensor in trained.values())
         fixed = None if isinstance(options.ratio, str) else float(options.ratio)
-        ratio = fixed or highest_ratio(ceilings["multicast"], dense_bytes)
+        ratio = fixed or ceiling_at(math.inf, ceilings["multicast"], dense_bytes)
         exchange = join(seat, options, terms, dense_bytes, max(ratio / options.sync_every, 1.0))
-        self._mesh = exchange.mesh
-        ceiling = highest_ratio(ceilings[exchange.routes.pattern], dense_bytes)
+        self._mesh, safe = exchange.mesh, ceilings[exchange.routes.pattern]
+        ceiling = ceiling_at(0, safe, dense_bytes)
         with closing_on_error(self._mesh):
             reason = "the safe ceiling, until a step is timed" if options.adaptive else "as asked"
             ratio = fixed or ceiling * (options.sync_every if options.fixed_gamma else 1)
@@ -79,9 +80,10 @@ class Joined(Sync):
             self._replica = self._make_replica(exchange.shares[self.rank])
             compressor = Compressor(options.chosen_rule, self.rank)
             self._rounds = Rounds(self._replica, exchange, self._agenda, compressor, self._ledger)
-            throttle = Throttle(self._agenda, self._mesh, options) if options.adaptive else None
-            self._throttle = throttle
-            self._pacer = Pacer(self._agenda, self.rank, self.world_size, throttle)
+            self._throttle = None
+            if options.adaptive:
+                self._throttle = Throttle(self._agenda, self._mesh, options, safe)
+            self._pacer = Pacer(self._agenda, self.rank, self.world_size, self._throttle)
         self._at_start = {n: checksum([t]) for n, t in everything.items() if n not in trained}
         self._own(trained)
         # Unlike `atexit`, this also runs when a `multiprocessing` child ends.

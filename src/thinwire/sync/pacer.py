@@ -61,7 +61,7 @@ class Pacer:
         if self._throttle is not None and self._began is not None:
             coding = coded - self._began[1]
             compute = clock - self._began[0] - coding
-            self._throttle.step_ended(compute, coding, waited - self._began[2])
+            self._throttle.step_ended(ledger.steps, compute, coding, waited - self._began[2])
         self._began = clock, coded, waited
         if self.first_uses:
             times = [*self.first_uses.values(), clock]

@@ -6,6 +6,7 @@ at work. Rank 0 scales the ratio so that this takes a tenth of a step.
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 
@@ -16,36 +17,50 @@ from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 
 _TRANSFER_SHARE = 0.1
-_CODING_SHARE = 0.03  # Of a step, over what coding takes at the ceiling. It cannot be hidden.
-_EVEN_RATIO = 50.0  # Here the entries take about as long to code as the dense passes take.
-_LEAST_RATIO, _LEAST_CEILING = 2.0, 32.0
+_CODING_SHARE = 0.03  # Of a step, for the entries. Unlike a transfer, coding cannot be hidden.
+_CODING_SECONDS = 4e-8  # For each byte of a message, on a quick processor.
+_LEAST_RATIO, _LEAST_CEILING = 2.0, 50.0
+_EARLY_STEPS = 50, 150  # Before each of these, the ceiling is halved.
 _LEAST_MESSAGE = 400  # Bytes. Below this, headers take most of what would be saved.
 _TELLING_MESSAGE = 24_000  # A smaller one may pass a shaper in one burst, and hide the rate.
 _SAMPLES, _TIMED_EVERY, _FIRST_CHOICE = 3, 16, 4
 _MOST_PATIENCE = 512
 
+Choice = tuple[float, str]
 
-def highest_ratio(ceiling: float, dense_bytes: int) -> float:
-    """The most that `ratio="auto"` compresses a model of this size."""
-    return min(ceiling, max(dense_bytes // _LEAST_MESSAGE, _LEAST_CEILING))
+
+def ceiling_at(steps: float, safe: float, dense_bytes: int) -> float:
+    """The most that `ratio="auto"` compresses after so many steps, where `safe` has been measured.
+
+    It is lower at first, when the residual is most of what has been learnt: a run that ended
+    then would jump to weights that no rank had tried.
+    """
+    early = safe / 2 ** sum(steps < end for end in _EARLY_STEPS)
+    return min(safe, max(min(early, dense_bytes // _LEAST_MESSAGE), _LEAST_CEILING))
 
 
 class Throttle:
     """Every rank reports and heeds. Only rank 0 proposes."""
 
-    def __init__(self, agenda: Agenda, mesh: Mesh, options: Options) -> None:
-        self._agenda, self._mesh, self._options = agenda, mesh, options
+    def __init__(self, agenda: Agenda, mesh: Mesh, options: Options, safe: float) -> None:
+        self._agenda, self._mesh, self._options, self._safe = agenda, mesh, options, safe
         self._ceiling = agenda.ratio
         self.slowdown = 1.0
-        """How many times as long the links take as they did at the start."""
+        """How many times as long the links take as they did at the start, as rank 0 knows."""
         self._steps: deque[float] = deque(maxlen=16)  # Seconds, without coding and waits.
         self._coding: deque[float] = deque(maxlen=8)
-        self._least_coding = float("inf")
+        self._least_coding = math.inf
         self._reports: dict[int, deque[float]] = {}
         self._rounds = self._changed_at = self._patience = 0
         self._timing = self._stale = self._held_up = self._fell = self._chosen = False
 
-    def step_ended(self, compute: float, coding: float, wait: float) -> None:
+    @property
+    def lossless_seconds(self) -> float:
+        """What a lossless round would take now."""
+        return self.slowdown * self._agenda.routes.lossless_seconds
+
+    def step_ended(self, steps: int, compute: float, coding: float, wait: float) -> None:
+        self._ceiling = ceiling_at(steps, self._safe, self._dense_bytes)
         self._steps.append(compute)
         self._coding.append(coding)
         self._held_up |= wait > compute
@@ -76,8 +91,8 @@ class Throttle:
             self._coding.clear()
             self._changed_at, self._stale, self._chosen = self._rounds, True, True
 
-    def _review(self) -> tuple[float, str] | None:
-        step, agenda = statistics.median(self._steps), self._agenda
+    def _review(self) -> Choice | None:
+        step, ratio = statistics.median(self._steps), self._agenda.ratio
         if not self._chosen:
             return self._from_the_plan(step) if len(self._steps) >= _FIRST_CHOICE else None
         reports = self._reports.values()
@@ -87,23 +102,18 @@ class Throttle:
                 return None
             transfer = max(map(statistics.median, reports))
         if self._options.network is not None:  # Its rates are the most that we may count on.
-            transfer = max(transfer, self._planned(agenda.ratio))
+            transfer = max(transfer, self._planned(ratio))
         choice = self._from_the_links(step, transfer)
-        if choice is None or choice[0] == agenda.ratio:
+        if choice is None or choice[0] == ratio:
             return None
         # Each fall that has to be taken back makes the next one wait longer.
-        falls = choice[0] < agenda.ratio
+        falls = choice[0] < ratio
         if falls and self._rounds < self._changed_at + self._patience:
             return None
         if self._fell:
             self._patience = 0 if falls else min(2 * self._patience + 32, _MOST_PATIENCE)
         self._fell = falls
         return choice
-
-    @property
-    def lossless_seconds(self) -> float:
-        """What a lossless round would take now, as far as rank 0 knows."""
-        return self.slowdown * self._agenda.routes.lossless_seconds
 
     @property
     def _dense_bytes(self) -> int:
@@ -116,45 +126,46 @@ class Throttle:
             return routes.lossless_seconds / every
         return self._dense_bytes * routes.byte_seconds / max(ratio, every)
 
-    def _from_the_plan(self, step: float) -> tuple[float, str]:
-        self._least_coding = min(self._coding)
-        allowed, lossless = _TRANSFER_SHARE * step, self._planned(1)
-        cause = f"{format_size(self._dense_bytes)} would take {lossless:.3g} s"
-        return self._explained(1 if lossless <= allowed else self._predicted(step), cause, step)
-
     def _predicted(self, step: float) -> float:
         """The lossy ratio to begin from."""
-        transfer = self.slowdown * self._planned(self._ceiling) * self._ceiling / _TRANSFER_SHARE
-        coding = _EVEN_RATIO * self._least_coding / _CODING_SHARE
-        return max(transfer / step, coding / step, _LEAST_RATIO)
+        transfer = self.slowdown * self._agenda.routes.byte_seconds / _TRANSFER_SHARE
+        needed = self._dense_bytes * max(transfer, _CODING_SECONDS / _CODING_SHARE) / step
+        return max(needed, _LEAST_RATIO)
 
-    def _from_the_links(self, step: float, transfer: float) -> tuple[float, str] | None:
+    def _from_the_plan(self, step: float) -> Choice:
+        self._least_coding, lossless = min(self._coding), self._planned(1)
+        cause = f"{format_size(self._dense_bytes)} would take {lossless:.3g} s"
+        fits = lossless <= _TRANSFER_SHARE * step
+        return self._explained(1 if fits else self._predicted(step), cause, step)
+
+    def _from_the_links(self, step: float, transfer: float) -> Choice | None:
         agenda, allowed = self._agenda, _TRANSFER_SHARE * step
         ratio, message = agenda.ratio, self._dense_bytes / agenda.round_ratio
         cause = f"at ratio {ratio:g} a link was busy for {transfer:.3g} s"
         slowdown = transfer / max(self._planned(ratio), 1e-12)
         telling = message >= _TELLING_MESSAGE or agenda.round_ratio <= 2 * _LEAST_RATIO
         self.slowdown = slowdown if telling else max(slowdown, min(self.slowdown, 1.0))
+        # The margins on either side of a tenth keep noise from switching back and forth.
         if agenda.lossless:
             too_slow = transfer > 2 * allowed
             return self._explained(self._predicted(step), cause, step) if too_slow else None
         if telling and slowdown * self._planned(1) <= allowed / 2:
             return self._explained(1, cause, step)
-        coding = min(self._coding, default=0.0)
-        self._least_coding = min(self._least_coding, max(self._coding, default=float("inf")))
-        extra = (coding - self._least_coding) / (_CODING_SHARE * step)
-        load = max(transfer / allowed, extra)
-        if extra == load:
-            cause = f"at ratio {ratio:g} coding took {coding:.3g} s"
+        self._least_coding = min(self._least_coding, max(self._coding, default=math.inf))
+        measured = min(self._coding, default=0.0) - self._least_coding
+        coding = max(measured, _CODING_SECONDS * self._dense_bytes / ratio)
+        if (load := coding / (_CODING_SHARE * step)) > transfer / allowed:
+            cause = f"at ratio {ratio:g} coding the entries took about {coding:.3g} s"
+        load = max(load, transfer / allowed, 0.5)
         if 0.6 < load < 1.25:
             return None
-        return self._explained(max(ratio * max(load, 0.5), _LEAST_RATIO), cause, step)
+        return self._explained(max(ratio * load, _LEAST_RATIO), cause, step)
 
-    def _explained(self, ratio: float, cause: str, step: float) -> tuple[float, str]:
+    def _explained(self, ratio: float, cause: str, step: float) -> Choice:
         cause += f" of a {step:.3g} s step"
         if ratio == 1:
             return 1.0, f"lossless, as {cause}"
         ratio = max(round(ratio), _LEAST_RATIO * self._options.sync_every)
         if ratio >= self._ceiling:
             return self._ceiling, f"the safe ceiling, as {cause}"
-        return ratio, f"what the links call for, as {cause}"
+        return ratio, f"enough to keep up with the steps, as {cause}"

@@ -52,7 +52,7 @@ class UpdateSync(Joined):
         self._loaded: set[int] = set()
         self._restored: Any = None
         self._note: Note = {}
-        self._calm = 1.0
+        self._calm = filters.Calm()
         self._steps_here, self._unchecked, self._showing_shared = 0, False, False
         self._overlaps = options.schedule and not options.late
         self._rounds.on_landed = self._on_landed
@@ -95,7 +95,7 @@ class UpdateSync(Joined):
         with self._landing.working():
             since = self._ledger.now()
             self._replica.accumulate(self._coefficients(optimizer))
-            self._calm = filters.next_calm(self._calm, self._replica.passes.persistence)
+            self._calm.observe(self._replica.passes.persistence)
             self._ledger.spent("encode", since)
             step, agenda = self._ledger.steps, self._agenda
             size = 4 * self._replica.size / agenda.round_ratio
@@ -147,7 +147,7 @@ class UpdateSync(Joined):
         gain = self._gain.value(self._rounds.exchange.shares) if self._gains(optimizer) else 1.0
         ratio, parameters = self._agenda.round_ratio, self._trainees.parameters
         for group, rows in zip(optimizer.param_groups, seen.rows, strict=True):
-            lead = filters.lead(optimizer, group, ratio, self._calm, self._options.late)
+            lead = filters.lead(optimizer, group, ratio, self._calm.share, self._options.late)
             table[rows, GAIN], table[rows, KEEP], table[rows, LEAD] = gain, 0, lead
             if gain != 1 and (decay := filters.decay_rate(optimizer, group)):
                 stepped = [t for t in rows.tolist() if parameters[t].grad is not None]
@@ -247,7 +247,7 @@ class UpdateSync(Joined):
         if not (self.finished or self._showing_shared or self._rounds.failure):
             with self._landing.working():
                 self._absorb()
-        return super().state_dict() | {"gain": asdict(self._gain), "calm": self._calm}
+        return super().state_dict() | {"gain": asdict(self._gain), "calm": asdict(self._calm)}
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         self._refuse_if_showing("sync.load_state_dict()")
@@ -257,7 +257,10 @@ class UpdateSync(Joined):
                 self._absorb()
         super().load_state_dict(state)
         first = saved.sort_out(state, self.rank)[0]
-        self._gain, self._calm = filters.Gain(**first["gain"]), first.get("calm", 1.0)
+        self._gain, self._calm = (
+            filters.Gain(**first["gain"]),
+            filters.Calm(**first.get("calm", {})),
+        )
         self._loaded, self._restored, self._unchecked = set(), state, True
 
     @contextmanager
