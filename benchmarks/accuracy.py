@@ -16,18 +16,16 @@ from pathlib import Path
 
 import records
 from filelock import FileLock, Timeout
+from records import PAPER, PAPER_METHODS
 from tasks import TASKS
 from training import train
-
-PAPER = [name for name in TASKS if name.endswith(("mnist", "cifar10"))]
-PAPER_METHODS = "ddp register:gamma=0.004 attach:ratio=1000"
 
 # For each task, its methods. "*3" asks for three seeds.
 PLAN = {
     "short": "ddp attach:ratio=1000",
     "long": "ddp*3 attach:ratio=1000*3 attach:ratio=3000 attach:ratio=10000",
     "long-adamw": "ddp*3 attach:ratio=300*3 attach:ratio=1*3",
-    **dict.fromkeys(PAPER, PAPER_METHODS),
+    **dict.fromkeys(PAPER, " ".join(PAPER_METHODS)),
 }
 
 

@@ -7,15 +7,17 @@ LINK is a rate such as 10mbit, `unshaped`, `far` (10 Mbit/s and a round trip of 
 turn's, with the least and the most.
 
 A method with H steps to a round is timed with a round in every step, and results.py spreads what
-that adds over H steps. One whose bytes alone would take over 2 s is given just that time. Both
+that adds over H steps. One whose bytes alone would take over 1.5 s is given just that time. Both
 favour the peers. Everyone is timed as in the middle of a run, past any warm-up.
 """
 
 import statistics
 import sys
+import warnings
 
 import peers
 import records
+import torch
 import torch.distributed as dist
 from harness import Job, interleaved, on_ranks, run, slowest, spread
 from routes import mesh
@@ -34,18 +36,20 @@ CELLS = [
     ),
     "resnet18:2:100mbit",
 ]
-MESH = {(0, 1): 0.5, (0, 2): 20, (0, 3): 5, (1, 2): 10, (1, 3): 20, (2, 3): 2}
+# The peers' ring, 0-1-2-3, is the best that this mesh has: its slowest link is the 5.
+MESH = {(0, 1): 20, (1, 2): 10, (2, 3): 20, (0, 3): 5, (0, 2): 0.5, (1, 3): 2}
 DENSE_SHARES = {"ddp": 1.0, "fp16": 0.5, "local:1": 1.0, "diloco:1:1.0:0.5": 0.5}
 SPARSE = [
     *(f"powersgd:{rank}" for rank in (1, 4, 8)),
     *(f"dgc:{density}" for density in (0.001, 0.01)),
     *(f"sparseloco:1:{density}:1.0" for density in (0.03, 0.1)),
 ]
-LONGEST = 2.0
+LONGEST = 1.5
 
 
 def cell(rank: int, model: str, rate: float | None, wide: bool) -> dict:
     """`wide` adds the peers that only a time to accuracy can judge, and `ratio=300`."""
+    warnings.filterwarnings("ignore", "When period is 1")
     dist.init_process_group("gloo")
     workers, batch = dist.get_world_size(), 8 if model in ("transformer", "letters") else 32
     jobs, syncs, bounds = {"compute": Job(model, batch, rank)}, {}, {}
@@ -56,6 +60,9 @@ def cell(rank: int, model: str, rate: float | None, wide: bool) -> dict:
         else:
             job = jobs[name] = Job(model, batch, rank)
             job.model = peers.wrap(name, job.model, job.optimizer, dist.group.WORLD, None)
+            if name.startswith("powersgd"):
+                job.step()  # Its first two steps send nothing here.
+                job.step()
     for name, options in {"default": {}, **({"ratio=300": {"ratio": 300}} if wide else {})}.items():
         jobs[name] = Job(model, batch, rank)
         sync = syncs[name] = thinwire.attach(jobs[name].model, jobs[name].optimizer, **options)
@@ -67,14 +74,18 @@ def cell(rank: int, model: str, rate: float | None, wide: bool) -> dict:
         dist.barrier()
 
     steps = {name: job.step for name, job in jobs.items()}
-    slow = {n: steps.pop(n) for n in DENSE_SHARES if n in steps and ring * DENSE_SHARES[n] > 0.3}
     interleaved({name: steps[name] for name in syncs}, barrier, 1, 17)  # Order and ratio settle.
-    interleaved(steps, barrier, 1, 1)
-    turns = 2 if model == "resnet18" else 3 if rate == 1e6 else 5 if rate else 9
-    length = 12 if model == "letters" and rate != 1e6 else 3
-    times = interleaved(steps, barrier, turns, length) | interleaved(slow, barrier, 1, 1)
+    first = interleaved(steps, barrier, 1, 1)
+    took = torch.tensor([first[name][0] for name in steps])
+    dist.all_reduce(took, dist.ReduceOp.MAX)
+    # A peer that is held by the link for this long is steady, and one step says enough.
+    held = [n for n, t in zip(steps, took, strict=True) if rate and t > max(0.4, 4 * took[0])]
+    steps = {name: step for name, step in steps.items() if name in syncs or name not in held}
+    turns = 2 if model == "resnet18" else 4 if rate else 7
+    times = first | interleaved(steps, barrier, turns, 10 if took[0] < 0.02 and not held else 3)
     barrier()
-    return {"times": times, "bounds": bounds, "ratio": syncs["default"].stats()["target_ratio"]}
+    stats = syncs["default"].stats()
+    return {"times": times, "bounds": bounds, "ratio": stats["target_ratio"], "late": stats["late"]}
 
 
 def measure(name: str) -> dict:
@@ -83,7 +94,7 @@ def measure(name: str) -> dict:
     if link == "unshaped":
         network, rate = workers, None
     elif link == "mesh":
-        network, rate = mesh(workers, lambda *pair: MESH[pair]), 1e6 * min(MESH.values())
+        network, rate = mesh(workers, lambda *pair: MESH[pair]), 1e6 * MESH[0, 3]
     else:
         rate = parse_rate("10mbit" if link == "far" else link)
         network = switched(workers, rate, rate, delay=0.05 * (link == "far"))
@@ -96,7 +107,7 @@ def measure(name: str) -> dict:
 def main() -> None:
     for name in [word for word in sys.argv[1:] if word != "--record"] or CELLS:
         row = measure(name)
-        print(f"{name}: thinwire chose ratio {row['ratio']:g}")
+        print(f"{name}: thinwire chose ratio {row['ratio']:g}{', late' * row['late']}")
         alone = statistics.median(row["times"]["compute"])
         for variant, times in row["times"].items():
             print(

@@ -17,11 +17,13 @@ from tests.loops import (
     loss_of,
     mlp,
     noise,
+    push,
     seeded,
     sgd,
     trained,
 )
 from thinwire.lab.simulate import simulate
+from thinwire.route.topology import Topology
 from thinwire.sync.gate import Awaited
 
 
@@ -167,3 +169,35 @@ def test_stats_and_the_timeline(tmp_path):
     kinds = "compute", "encode", "send", "receive", "wait", "apply"
     assert spans == {(pid, kind) for pid in (1, 2) for kind in kinds}
     assert all(event.get("dur", 0) >= 0 for event in events)
+
+
+@pytest.mark.parametrize(
+    ("options", "clamps", "expected"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"late": False}, False, False),
+        ({"ratio": 300}, False, False),
+    ],
+)
+def test_the_default_makes_rounds_late_on_a_link_that_is_too_slow(options, clamps, expected):
+    def script(me):
+        model = mlp(width=400)
+        optimizer = sgd(model)
+        slow = Topology.uniform(["a", "b"], 1e4)
+        sync = me.attach(model, optimizer, topology=slow, **options)
+        for step in range(9):
+            fit(model, optimizer, me.rank, [step], push)
+            if clamps:
+                model[4].weight.data.clamp_(-0.01, 0.01)
+        flat(model)  # A read waits for a round that is on time.
+        in_flight = sync._rounds.flight is not None
+        assert sync.stats()["late"] == in_flight
+        sync.finish()
+        return in_flight, flat(model)
+
+    late, weights = zip(*simulate(2, script), strict=True)
+    assert late == (expected, expected)
+    if not clamps:
+        wanted = dense(mlp(width=400), 2, 9, push)
+        assert (agreed(weights) - wanted).norm() < 0.06 * (wanted - flat(mlp(width=400))).norm()

@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
-from tests.loops import SlowNetwork, fit, mlp, sgd
+from tests.loops import SlowNetwork, fit, mlp, push, sgd
 from thinwire.lab.simulate import simulate
 from thinwire.net.stopwatch import Stopwatch
 from thinwire.route.topology import Topology
 from thinwire.sync.agenda import Agenda
 from thinwire.sync.options import Options
-from thinwire.sync.throttle import Throttle, ceiling_at
+from thinwire.sync.throttle import LATE_FROM, Throttle, ceiling_at
 
 DENSE, STEP = 4_000_000, 0.1
 
@@ -22,8 +23,9 @@ class Run:
 
     node = 0
 
-    def __init__(self, rate, burst=0, coding=lambda ratio: 0.0, **options):
+    def __init__(self, rate, burst=0, coding=lambda ratio: 0.0, delay=0.0, **options):
         routes = SimpleNamespace(byte_seconds=1 / rate, lossless_seconds=DENSE / rate)
+        routes.hops = [(0, 1, rate, delay)]
         self.agenda = Agenda(routes, 1000.0, "", 1)
         self.agenda.sizes = np.array([DENSE // 4])
         self.rate, self.burst, self.coding = rate, burst, coding
@@ -86,6 +88,20 @@ def test_a_given_topology_is_never_taken_to_be_faster_than_it_says():
     assert run.steps(200, 8e5)[-1] == pytest.approx(500, rel=0.3)
 
 
+def test_a_long_delay_on_a_fast_link_calls_for_late_rounds_unless_they_are_refused():
+    run, refused = Run(1e9, delay=0.05), Run(1e9, delay=0.05, late=False)
+    assert (run.steps(100)[-1], run.throttle.late) == (LATE_FROM, True)
+    assert (refused.steps(100)[-1], refused.throttle.late) == (1, False)
+
+
+def test_rounds_are_late_only_while_a_forward_pass_cannot_hide_them():
+    run, late = Run(2e5), []
+    for rate in (2e5, 5e4, 4e6):
+        run.steps(100, rate)
+        late.append(run.throttle.late)
+    assert late == [False, True, False]
+
+
 def test_a_small_model_keeps_messages_of_some_size():
     assert [ceiling_at(999, 1000, size) for size in (400, 40_000, DENSE)] == [50, 100, 1000]
 
@@ -127,3 +143,22 @@ def test_ranks_agree_to_compress_for_a_slow_link_but_not_for_a_slow_device(slow)
     first, second = simulate(2, script, network.listen)
     assert first == second
     assert first[-1] > 40 if slow == "link" else first[-1] < 40
+
+
+@pytest.mark.parametrize(
+    ("change", "ceiling"),
+    [(None, 250), ("optimizer", 50), ("rule", 50), ("sync_every", 50), ("writes", 50)],
+)
+def test_only_the_measured_method_gets_the_high_ceiling(change, ceiling):
+    def script(me):
+        model = mlp(width=400)
+        made = torch.optim.Adadelta(model.parameters()) if change == "optimizer" else sgd(model)
+        options = {"rule": {"rule": "topk"}, "sync_every": {"sync_every": 2}}.get(change, {})
+        sync = me.attach(model, made, topology=Topology.uniform(["a", "b"], 1e4), **options)
+        for step in range(10):
+            fit(model, made, me.rank, [step], push)
+            if change == "writes":
+                model[2].weight.data.clamp_(-0.01, 0.01)
+        return sync.stats()["target_ratio"]
+
+    assert simulate(2, script) == [ceiling] * 2

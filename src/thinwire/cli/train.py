@@ -31,7 +31,7 @@ def train(
     topology: Annotated[str | None, Option(help="A network file; else it is measured.")] = None,
     server: Annotated[bool, Option("--server", help="Merge at a node that only serves.")] = False,
     sync_every: Annotated[int, Option(help="Steps for each round.")] = 1,
-    late: Annotated[bool, Option("--late", help="Apply each round a step late.")] = False,
+    late: Annotated[bool, Option("--late", help="Apply every round a step late.")] = False,
     timeout: Annotated[float, Option(help="Seconds of silence before a peer is lost.")] = 60.0,
     insecure: Annotated[bool, Option("--insecure", help="Do without THINWIRE_KEY.")] = False,
     checkpoint_every: Annotated[int, Option(help="Steps between checkpoints, or 0.")] = 500,

@@ -64,8 +64,8 @@ class Settings:
 
     def keywords(self, workers: int) -> dict[str, Any]:
         """The options of `attach`."""
-        names = "ratio", "rule", "pattern", "topology", "sync_every", "late", "timeout", "insecure"
-        keywords = {name: getattr(self, name) for name in names}
+        names = "ratio", "rule", "pattern", "topology", "sync_every", "timeout", "insecure"
+        keywords = {name: getattr(self, name) for name in names} | {"late": self.late or "auto"}
         if self.server:  # All links are alike, so their rate decides nothing.
             devices = [f"rank{rank}" for rank in range(workers)]
             keywords["topology"] = Topology.star(devices, "server", 10e6)

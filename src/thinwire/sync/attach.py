@@ -35,7 +35,8 @@ def attach(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **optio
         weight: this rank's share of the mean, relative to the others'.
         schedule: False waits for the whole round inside `step()`.
         sync_every: optimizer steps for each round.
-        late: apply each round one step late, to hide a long round trip.
+        late: apply each round one step late, so that a whole step hides it. "auto", the
+            default, does so at a high automatic ratio if a forward pass cannot hide a round.
         timeout, stall_timeout: seconds of a peer's silence, and of no progress, to put up with.
         insecure: allow ranks on several machines without THINWIRE_KEY.
         timeline: a file, which rank 0 writes in `finish`, for Perfetto.

@@ -36,7 +36,7 @@ _LEAST_VIEW, _MOST_VIEW = 1 / 8, 1 / 2
 _LEAD_SHARE, _HALF_LEAD_RATIO = 1 / 3, 15.0
 _RECOVERY = 1 / 128  # Of the lead, in each step that does not swing.
 _OVERSHOOT, _HALF_OVERSHOOT_RATIO = 0.45, 150.0  # In thresholds.
-_LATE_LEAD = 2.0  # Steps by which an update that is applied late looks ahead.
+_LATE_LEAD = 2.0  # Steps by which a late round looks ahead, where no residual delays it more.
 _MOST_GAIN = 4.0
 _SKETCH = 256  # Gradient entries whose signs the ranks compare.
 
@@ -44,12 +44,17 @@ _ADAMS = optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax
 _NORMALISING = optim.Adam, optim.AdamW, optim.NAdam, optim.RMSprop, optim.Adagrad
 
 
+def is_known(optimizer: optim.Optimizer) -> bool:
+    """Whether its momentum can be read."""
+    return isinstance(optimizer, (*_ADAMS, optim.SGD, optim.RMSprop))
+
+
 def view_share(share: float, optimizers: Sequence[optim.Optimizer]) -> float:
     """α for a rank with this share of the mean. It is a power of two, so that α·e is exact.
 
     A small α under momentum needs the lead, which an unknown optimizer does not get.
     """
-    if not all(isinstance(each, (*_ADAMS, optim.SGD, optim.RMSprop)) for each in optimizers):
+    if not all(map(is_known, optimizers)):
         return _MOST_VIEW
     return 2.0 ** round(math.log2(min(max(share, _LEAST_VIEW), _MOST_VIEW)))
 
@@ -88,8 +93,8 @@ def lead(
     lag = momentum / (1 - momentum) if 0 < momentum < 1 else 0.0
     if group.get("nesterov") or isinstance(optimizer, optim.NAdam):
         lag *= momentum
-    steps = calm * _LEAD_SHARE * lag * _faded(ratio, _HALF_LEAD_RATIO)
-    return _LATE_LEAD + min(steps, _LATE_LEAD) if late else steps
+    sparse = _faded(ratio, _HALF_LEAD_RATIO)
+    return calm * _LEAD_SHARE * lag * sparse + _LATE_LEAD * late * (1 - sparse)
 
 
 def normalises(optimizer: optim.Optimizer) -> bool:

@@ -132,7 +132,7 @@ class GradientSync(Joined):
         self._overflowed |= not all(value < LARGEST for value in norms)
         note: Note = {"overflow": True} if self._overflowed else {}
         if number == 0:
-            note |= self._pacer.note(rounds.usage[1], ())
+            note |= self._pacer.note(rounds.usage[1], (), late=False)
             if rounds.count % CHECK_EVERY == 0:
                 note["checksum"] = checksum(rounds.checked())
         quantised = None

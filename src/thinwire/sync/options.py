@@ -29,7 +29,7 @@ class Options:
     schedule: bool = True
     topology: Topology | str | PathLike[str] | None = None
     sync_every: int = 1
-    late: bool = False
+    late: bool | str = "auto"
     timeout: float = 60.0
     stall_timeout: float = 1800.0
     insecure: bool = False
@@ -54,8 +54,11 @@ class Options:
             self._need(name, _over(getattr(self, name), 1e-9), "a finite number above 0")
         whole = isinstance(self.sync_every, Integral) and _over(self.sync_every, 1)
         self._need("sync_every", whole, "a whole number, at least 1")
-        for name in ("schedule", "late", "insecure"):
+        for name in ("schedule", "insecure"):
             self._need(name, isinstance(getattr(self, name), bool), "True or False")
+        self._need(
+            "late", self.late == "auto" or isinstance(self.late, bool), "auto, True or False"
+        )
         given = isinstance(self.topology, Topology | str | PathLike | None)
         self._need("topology", given, "a file or a Topology")
         if self.timeline is not None:
@@ -81,6 +84,11 @@ class Options:
     def adaptive(self) -> bool:
         """Whether the ratio, and so the result, may depend on timing."""
         return self.ratio == "auto" and not self.fixed_gamma
+
+    @property
+    def late_if_sparse(self) -> bool:
+        """Whether rounds may become late, where the automatic ratio is high enough to bear it."""
+        return self.late == "auto" and self.adaptive and self.schedule and self.sync_every == 1
 
     @cached_property
     def network(self) -> Topology | None:

@@ -69,11 +69,14 @@ class Pacer:
             self.first_uses = {}
         self._due |= _is_reviewed(step)
 
-    def note(self, tensor_bytes: np.ndarray, unproved: Collection[int]) -> Note:
+    def note(self, tensor_bytes: np.ndarray, unproved: Collection[int], late: bool) -> Note:
         """For the next round. `tensor_bytes` is what each tensor took of the last message."""
         note = self._throttle.note() if self._throttle else {}
         if self._rank:
             return note
+        if late:  # The whole round is applied at once, and one transfer costs least.
+            whole = {"order": [[[0, len(self._agenda.sizes)]]]}
+            return note | whole if len(self._agenda.groups) > 1 else note
         if len(tensor_bytes) != len(self._bytes):
             self._bytes = np.zeros(len(tensor_bytes))
         self._bytes += (tensor_bytes - self._bytes) / 8

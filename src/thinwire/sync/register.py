@@ -29,7 +29,7 @@ def register(ddp_model: DistributedDataParallel, **options: Any) -> Sync:
     model, ddp = unwrap_model(ddp_model)
     if ddp is None:
         raise InputError("register() takes a DistributedDataParallel model; attach() takes any")
-    if checked.sync_every != 1 or checked.late:
+    if checked.sync_every != 1 or checked.late is True:
         raise InputError("register() has no sync_every or late: use no_sync(), or attach()")
     if ddp.process_group.size() != dist.get_world_size():
         raise InputError("register() needs a DDP model that spans all ranks")

@@ -107,9 +107,10 @@ class Replica:
     def set_edits(self, t: int, count: int) -> None:
         self.edits[t], self.passes.alpha[t] = count, 1 if count else self._alpha
 
-    def absorb(self) -> None:
-        """Move what the user has written to the model into the residual."""
-        for t in np.flatnonzero(self.passes.edited()).tolist():
+    def absorb(self) -> bool:
+        """Move what the user has written into the residual, and say if there was any."""
+        edited = np.flatnonzero(self.passes.edited()).tolist()
+        for t in edited:
             w, x, e = self.weights[t], self.x[t], self.e[t]
             if not w.isfinite().all():
                 self.show([t])
@@ -119,6 +120,7 @@ class Replica:
             self.lead[t].zero_()
             self.set_edits(t, self.edits[t] + 1)
             self.show([t])
+        return bool(edited)
 
 
 class NotFinite(ThinwireError):

@@ -12,6 +12,7 @@ import torch
 
 from thinwire.compress import wire
 from thinwire.compress.compressor import Compressor
+from thinwire.compress.entries import Entries
 from thinwire.compress.quantise import BITS, BLOCK, Quantised
 from thinwire.compress.residual import deviations, entropy
 from thinwire.errors import ThinwireError
@@ -37,6 +38,9 @@ class Flight:
     sent: list[bytes | memoryview] = field(default_factory=list)
     applied: int = 0
     notes: Notes = field(default_factory=dict)
+    late: bool = False
+    kept: Entries | None = None
+    """What a late round has sent, but leaves in the residual, and so in view, until it lands."""
 
 
 class Rounds:
@@ -80,10 +84,10 @@ class Rounds:
             self._take_back()
             raise self.failure from None
 
-    def send(self, ratio: float | None, note: Note, check: bool = False) -> int:
+    def send(self, ratio: float | None, note: Note, check: bool = False, late: bool = False) -> int:
         """Send a whole round at this ratio, or an empty one for None. Returns its bytes."""
         since, flight = time.perf_counter(), self.begin()
-        passes, blocks = self.replica.passes, flight.program.blocks
+        passes, blocks, flight.late = self.replica.passes, flight.program.blocks, late
         if self.checking and (check or self.count % CHECK_EVERY == 0):
             note = note | {"checksum": checksum(self.checked())}
         quantised = None
@@ -130,7 +134,10 @@ class Rounds:
         self.ledger.sent(began, time.perf_counter())
         if quantised is not None:
             entries = quantised.entries
-            passes.add([(entries, -1.0)], program.blocks, shared=False)
+            if flight.late:
+                flight.kept = entries
+            else:
+                passes.add([(entries, -1.0)], program.blocks, shared=False)
             np.add.at(self.usage[0], entries.tensor, entries.counts)
             runs = quantised.runs
             np.add.at(self.usage[1], program.blocks.tensor[runs[:, BLOCK]], runs[:, BITS] / 8)
@@ -146,6 +153,7 @@ class Rounds:
             return done
         program = flight.program
         last = len(program.transfers) - 1 if tensor is None else program.last_slot.get(tensor, -1)
+        self._take_out(flight)
         while flight.applied <= last:
             slot, since = flight.applied, time.perf_counter()
             messages = self.mesh.mailbox.take(self.exchange.keys(program, flight.number, slot))
@@ -198,11 +206,17 @@ class Rounds:
                 f"those of rank {first}. If a checkpoint was loaded, load the same on every rank."
             )
 
+    def _take_out(self, flight: Flight) -> None:
+        if flight.kept is not None:
+            self.replica.passes.add([(flight.kept, -1.0)], flight.program.blocks, shared=False)
+            flight.kept = None
+
     def _take_back(self) -> None:
         """Return to the residual what this rank sent, but will now never apply."""
         if (flight := self.flight) is None:
             return
         self.flight = None
+        self._take_out(flight)
         for slot in range(flight.applied, len(flight.sent)):
             blocks = flight.program.transfers[slot].blocks
             update = wire.decode(flight.sent[slot], blocks)

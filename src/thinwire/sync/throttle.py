@@ -1,7 +1,8 @@
 """Chooses the automatic ratio, and keeps it right as links and steps change.
 
 Now and then each rank times its links for one round, and says in a note how long the busiest was
-at work. Rank 0 scales the ratio so that this takes a tenth of a step.
+at work. Rank 0 scales the ratio so that this takes a tenth of a step. If a round is still too long
+for a forward pass to hide, it has the rounds applied a step late.
 """
 
 from __future__ import annotations
@@ -16,6 +17,10 @@ from thinwire.sync.agenda import Agenda
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 
+LATE_FROM = 200.0
+"""From this ratio up, a residual delays an update so much that one more step costs little."""
+
+_FORWARD_SHARE = 0.4  # Of a step. The schedule can hide a round this long, and no more.
 _TRANSFER_SHARE = 0.1
 _CODING_SHARE = 0.03  # Of a step, for the entries. Unlike a transfer, coding cannot be hidden.
 _CODING_SECONDS = 4e-8  # For each byte of a message, on a quick processor.
@@ -25,6 +30,7 @@ _LEAST_MESSAGE = 400  # Bytes. Below this, headers take most of what would be sa
 _TELLING_MESSAGE = 24_000  # A smaller one may pass a shaper in one burst, and hide the rate.
 _SAMPLES, _TIMED_EVERY, _FIRST_CHOICE = 3, 16, 4
 _MOST_PATIENCE = 512
+_NEAR = 0.005  # Seconds. A busy processor can make any link seem to have this delay.
 
 Choice = tuple[float, str]
 
@@ -43,8 +49,11 @@ class Throttle:
     """Every rank reports and heeds. Only rank 0 proposes."""
 
     def __init__(self, agenda: Agenda, mesh: Mesh, options: Options, safe: float) -> None:
-        self._agenda, self._mesh, self._options, self._safe = agenda, mesh, options, safe
+        self._agenda, self._mesh, self._options, self.safe = agenda, mesh, options, safe
         self._ceiling = agenda.ratio
+        delays = (hop[3] for hop in agenda.routes.hops if options.late_if_sparse)
+        self._latency = max(delays, default=0.0)  # If a late round could hide it.
+        self.late = False
         self.slowdown = 1.0
         """How many times as long the links take as they did at the start, as rank 0 knows."""
         self._steps: deque[float] = deque(maxlen=16)  # Seconds, without coding and waits.
@@ -60,7 +69,7 @@ class Throttle:
         return self.slowdown * self._agenda.routes.lossless_seconds
 
     def step_ended(self, steps: int, compute: float, coding: float, wait: float) -> None:
-        self._ceiling = ceiling_at(steps, self._safe, self._dense_bytes)
+        self._ceiling = ceiling_at(steps, self.safe, self._dense_bytes)
         self._steps.append(compute)
         self._coding.append(coding)
         self._held_up |= wait > compute
@@ -78,23 +87,35 @@ class Throttle:
         if self._chosen and due and not self._timing:
             self._mesh.start_timing()
             self._timing, self._stale, self._held_up = True, False, False
-        if self._mesh.node == 0 and self._steps and (choice := self._review()):
-            note["ratio"] = choice
+        if self._mesh.node == 0 and self._steps:
+            step = statistics.median(self._steps)
+            if choice := self._review(step):
+                note["ratio"] = choice
+            if self._needs_late(step, choice[0] if choice else self._agenda.ratio) != self.late:
+                note["late"] = not self.late
         return note
 
     def heed(self, notes: Notes) -> None:
         for rank, busy in said(notes, "busy").items():
             self._reports.setdefault(rank, deque(maxlen=_SAMPLES)).append(busy)
+        self.late = said(notes, "late").get(0, self.late)
         for ratio, reason in said(notes, "ratio").values():
             self._agenda.set_ratio(ratio, reason)
             self._reports.clear()
             self._coding.clear()
             self._changed_at, self._stale, self._chosen = self._rounds, True, True
 
-    def _review(self) -> Choice | None:
-        step, ratio = statistics.median(self._steps), self._agenda.ratio
+    def _needs_late(self, step: float, ratio: float) -> bool:
+        seconds = self._latency + self.slowdown * self._planned(ratio) - _NEAR
+        too_long = seconds > _FORWARD_SHARE * step / (2 if self.late else 1)
+        return too_long and self._chosen and self._options.late_if_sparse and ratio >= LATE_FROM
+
+    def _review(self, step: float) -> Choice | None:
+        ratio = self._agenda.ratio
         if not self._chosen:
             return self._from_the_plan(step) if len(self._steps) >= _FIRST_CHOICE else None
+        if ratio > self._ceiling:
+            return self._ceiling, "the safe ceiling, as the loop writes to many weights"
         reports = self._reports.values()
         transfer = max((each[-1] for each in reports), default=0.0)
         if transfer < 2 * step:  # Anything longer is too costly to wait for a second opinion.
@@ -163,6 +184,8 @@ class Throttle:
 
     def _explained(self, ratio: float, cause: str, step: float) -> Choice:
         cause += f" of a {step:.3g} s step"
+        if ratio < LATE_FROM <= self._ceiling and self._latency > _FORWARD_SHARE * step + _NEAR:
+            return LATE_FROM, f"enough for late rounds, as a link's delay is {self._latency:.3g} s"
         if ratio == 1:
             return 1.0, f"lossless, as {cause}"
         ratio = max(round(ratio), _LEAST_RATIO * self._options.sync_every)

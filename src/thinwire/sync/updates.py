@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire.compress.passes import GAIN, KEEP, LEAD, PULL
+from thinwire.compress.rules import EntropyRule
 from thinwire.errors import ThinwireError
 from thinwire.net.seat import Seat
 from thinwire.sync import filters, stepping
@@ -32,6 +33,8 @@ from thinwire.sync.trainees import Trainees
 
 CEILINGS = {"multicast": 1000.0, "merge": 200.0}
 """The highest automatic ratios. docs/results.md has the accuracy at each."""
+PLAIN_CEILINGS = {"multicast": 100.0, "merge": 50.0}
+"""The same, for a run that lacks some of what the higher ones rest on: see `filters`."""
 
 _OFTEN = 2  # A tensor that was written before this many steps is taken to be under a constraint.
 
@@ -44,7 +47,9 @@ class UpdateSync(Joined):
     ) -> None:
         model, ddp = unwrap_model(model)
         self._trainees = Trainees(model, optimizers, lambda p: id(p) not in owners)
-        super().__init__(model, self._trainees.at_start(), options, seat, CEILINGS)
+        tuned = all(map(filters.is_known, optimizers)) and options.chosen_rule == EntropyRule()
+        ceilings = CEILINGS if tuned and options.sync_every == 1 else PLAIN_CEILINGS
+        super().__init__(model, self._trainees.at_start(), options, seat, ceilings)
         self._landing, self._gain = Landing(self._rounds, self._pacer), filters.Gain()
         self._gate, self._skips = self._landing.gate, Skips(self._skip, self._undo)
         self._state_hooks = StateHooks(self, self._undo)
@@ -54,7 +59,7 @@ class UpdateSync(Joined):
         self._note: Note = {}
         self._calm = filters.Calm()
         self._steps_here, self._unchecked, self._showing_shared = 0, False, False
-        self._overlaps = options.schedule and not options.late
+        self._late = self._may_be_late()
         self._rounds.on_landed = self._on_landed
         self._take_on(self._trained)
         for optimizer in optimizers:
@@ -64,7 +69,7 @@ class UpdateSync(Joined):
         stepping.listen(self)
         self._undo.callback(stepping.stop_listening, self)
         self._undo.callback(self._landing.open)
-        if self._overlaps:
+        if self._options.schedule and not self._late:
             self._pacer.guess_order()
             self._hold_back()
 
@@ -118,7 +123,7 @@ class UpdateSync(Joined):
             if self._rounds.failure:
                 raise self._rounds.failure
             self._gate.audit()
-            if not self._options.late:
+            if not self._late:
                 self._landing.land()
             self._ledger.step_ended()
             self._pacer.step_ended(self._steps_here, self._ledger)
@@ -130,7 +135,9 @@ class UpdateSync(Joined):
         addresses = [p.data_ptr() for p in self._gate.parameters]
         if addresses != replica.addresses:
             raise self._replaced(replica.names[np.not_equal(addresses, replica.addresses).argmax()])
-        replica.absorb()
+        wrote = replica.absorb()
+        if wrote and self._throttle and replica.sizes[replica.edits > 0].sum() > replica.size / 10:
+            self._throttle.safe = PLAIN_CEILINGS[self._agenda.routes.pattern]
         self._ledger.spent("encode", since)
 
     def _replaced(self, name: str) -> ThinwireError:
@@ -147,7 +154,7 @@ class UpdateSync(Joined):
         gain = self._gain.value(self._rounds.exchange.shares) if self._gains(optimizer) else 1.0
         ratio, parameters = self._agenda.round_ratio, self._trainees.parameters
         for group, rows in zip(optimizer.param_groups, seen.rows, strict=True):
-            lead = filters.lead(optimizer, group, ratio, self._calm.share, self._options.late)
+            lead = filters.lead(optimizer, group, ratio, self._calm.share, self._late)
             table[rows, GAIN], table[rows, KEEP], table[rows, LEAD] = gain, 0, lead
             if gain != 1 and (decay := filters.decay_rate(optimizer, group)):
                 stepped = [t for t in rows.tolist() if parameters[t].grad is not None]
@@ -161,20 +168,25 @@ class UpdateSync(Joined):
         self._steps_here += 1
         if ledger.steps % every == 0:
             self._landing.land()
-            note, self._note = self._note, {}
-            note |= self._pacer.note(self._rounds.usage[1], self._gate.unproved)
+            note, self._note, self._late = self._note, {}, self._may_be_late()
+            note |= self._pacer.note(self._rounds.usage[1], self._gate.unproved, self._late)
             if self._before:
                 note["new"] = list(self._before)
             if not moved and every > 1:
                 self._replica.accumulate(self._replica.holding())
             ratio = self._agenda.round_ratio if moved or every > 1 else None
-            ledger.encoded_bytes += self._rounds.send(ratio, note, self._unchecked)
+            ledger.encoded_bytes += self._rounds.send(ratio, note, self._unchecked, self._late)
             ledger.dense_bytes += 4 * self._replica.size * every * (ratio is not None)
             self._unchecked = False
-            if self._before or not (self._overlaps or self._options.late):
+            if self._before or not (self._options.schedule or self._late):
                 self._landing.land()
-        if self._overlaps:
+        if self._options.schedule and not self._late:
             self._hold_back()
+
+    def _may_be_late(self) -> bool:
+        """Each rank's own choice. What the user writes must be written over all ranks' updates."""
+        called_for = self._throttle is not None and self._throttle.late
+        return self._options.late is True or (called_for and not self._replica.edits.any())
 
     def _hold_back(self) -> None:
         # A constraint that is applied through an alias must still come after the round.
@@ -242,6 +254,9 @@ class UpdateSync(Joined):
             if rows and all(saved.fits(replica, t, entry) for t, entry in rows):
                 self.load_state_dict(self._restored)
 
+    def stats(self, detail: bool = True) -> dict[str, Any]:
+        return super().stats(detail) | {"late": self._late}
+
     def state_dict(self) -> saved.State:
         self._landing.land()
         if not (self.finished or self._showing_shared or self._rounds.failure):
@@ -285,7 +300,7 @@ class UpdateSync(Joined):
             return
         self._refuse_if_showing("finish()")
         with self._landing.working():
-            if not self._options.late:
+            if not self._late:
                 self._landing.land()
             replica = self._replica
             kept = replica.passes.edited() | (replica.edits >= _OFTEN)

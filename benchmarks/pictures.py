@@ -1,0 +1,64 @@
+"""The pictures of the results page."""
+
+from pathlib import Path
+
+import numpy as np
+import records
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from records import FAMILIES, NAMES, PAPER, PAPER_METHODS, family, label, runs_of
+from scipy.stats import norm
+
+
+def _frontier(axes: Axes, task: str) -> None:
+    scale = 1 if task == "language" else 100
+    runs = {m: each[0] for m, each in runs_of(task).items() if "=" not in m.replace("ratio=", "")}
+    for number, kind in enumerate(FAMILIES):
+        mine = (run for method, run in runs.items() if family(method) == kind)
+        if points := sorted((run["sent"] / 1e6, scale * run["score"]) for run in mine):
+            style = {"marker": "osDv^P<X"[number], "lw": 1 + 2 * (kind == "attach")}
+            axes.plot(*zip(*points, strict=True), label=NAMES[kind], color=f"C{number}", **style)
+    axes.axhline(scale * runs["ddp"]["score"], color="gray", ls=":", lw=1)
+    axes.set(xscale="log", xlabel="MB sent by each worker in the whole run")
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.set_ylabel("Held-out loss" if task == "language" else "Test accuracy, %")
+    axes.grid(alpha=0.25)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+def draw(folder: Path) -> None:
+    figure = Figure((8, 4), layout="constrained")
+    _frontier(figure.subplots(), "short")
+    figure.axes[0].set_title("ResNet-8 on CIFAR-10: 4 workers, 1,200 steps")
+    figure.legend(loc="outside right center", frameon=False)
+    _save(figure, folder / "accuracy.png")
+
+    figure = Figure((10, 3.6), layout="constrained")
+    for axes, task in zip(figure.subplots(1, 2), ("skewed", "language"), strict=True):
+        _frontier(axes, task)
+        axes.set_title(task.capitalize())
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    _save(figure, folder / "accuracy-others.png")
+
+    if done := [task for task in PAPER if runs_of(task)]:
+        figure = Figure((2 + 3.5 * len(done), 3), layout="constrained")
+        for axes, task in zip(figure.subplots(1, len(done), squeeze=False)[0], done, strict=True):
+            for method in (method for method in PAPER_METHODS if method in runs_of(task)):
+                run = runs_of(task)[method][0]
+                steps = np.linspace(0, run["scores"][-1][0], len(run["losses"]) + 1)[1:]
+                axes.plot(steps, run["losses"], label=label(method))
+            axes.set(title=task, xlabel="Step", ylabel="Training loss", yscale="log")
+        figure.axes[0].legend(frameon=False)
+        _save(figure, folder / "paper.png")
+
+    figure = Figure((7, 3), layout="constrained")
+    axes, z = figure.subplots(), np.linspace(-5.9, 5.9, 60)
+    for name, row in records.latest("gradients", "layer").items():
+        axes.plot(z, row["density"], label=name)
+    axes.plot(z, norm.pdf(z), "k--", label="normal")
+    axes.set(yscale="log", ylim=(1e-4, 6), xlabel="Gradient, in σ", ylabel="Density")
+    figure.legend(loc="outside right center", frameon=False)
+    _save(figure, folder / "gradients.png")
