@@ -19,7 +19,7 @@ demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 4 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

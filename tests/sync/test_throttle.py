@@ -21,11 +21,11 @@ DENSE, STEP = 4_000_000, 0.1
 class Run:
     """One rank, whose link carries `rate` bytes a second once a `burst` is used up."""
 
-    node = 0
+    node, workers = 0, 2
 
     def __init__(self, rate, burst=0, coding=lambda ratio: 0.0, delay=0.0, **options):
         routes = SimpleNamespace(byte_seconds=1 / rate, lossless_seconds=DENSE / rate)
-        routes.hops = [(0, 1, rate, delay)]
+        routes.hops, routes.pattern = [(0, 1, rate, delay)], "multicast"
         self.agenda = Agenda(routes, 1000.0, "", 1)
         self.agenda.sizes = np.array([DENSE // 4])
         self.rate, self.burst, self.coding = rate, burst, coding
@@ -49,13 +49,13 @@ class Run:
         return ratios
 
 
-@pytest.mark.parametrize(("rate", "ratio"), [(1e9, 1), (5e6, 80), (4e6, 100), (1e4, 1000)])
+@pytest.mark.parametrize(("rate", "ratio"), [(1e9, 1), (3.2e6, 125), (1e6, 400), (1e4, 1000)])
 def test_the_ratio_fits_a_round_in_a_tenth_of_a_step_and_stays(rate, ratio):
     assert set(Run(rate).steps(300)[6:]) == {ratio}
 
 
 @pytest.mark.parametrize("before", [1e9, 4e7, 4e5])
-@pytest.mark.parametrize(("after", "ratio"), [(2e9, 1), (4e6, 100), (1e5, 1000)])
+@pytest.mark.parametrize(("after", "ratio"), [(2e9, 1), (1e6, 400), (1e5, 1000)])
 def test_it_follows_a_change_of_rate(before, after, ratio):
     run = Run(before)
     run.steps(50)
@@ -83,8 +83,8 @@ def test_coding_counts_where_it_takes_longer_than_sending():
 
 
 def test_a_given_topology_is_never_taken_to_be_faster_than_it_says():
-    run = Run(4e6, topology=Topology.uniform(["a", "b"], 32e6))
-    assert run.steps(200, 1e9)[-1] == 100
+    run = Run(2e6, topology=Topology.uniform(["a", "b"], 16e6))
+    assert run.steps(200, 1e9)[-1] == 200
     assert run.steps(200, 8e5)[-1] == pytest.approx(500, rel=0.3)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from thinwire.compress.entries import Blocks, Entries, Update
 from thinwire.compress.layout import layout_of, load, place, store, whole
-from thinwire.compress.native import helper, kernel
+from thinwire.compress.native import helper, kernel, prefetch
 from thinwire.compress.passes import GAIN, KEEP, LARGEST, LEAD, PULL, Passes, TorchPasses
 from thinwire.compress.residual import CHUNK, HostResidual, add_moments
 
@@ -119,11 +119,11 @@ def _accumulate(
 
 
 @numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
-def _total(values: np.ndarray) -> np.float32:
+def _total(values: np.ndarray) -> float:
     total = np.float32(0)
     for i in range(len(values)):
         total += values[i]
-    return total
+    return float(total)
 
 
 @helper
@@ -160,6 +160,10 @@ def _add_entries(
         layout, size = state[0][tensor[r]], starts[tensor[r] + 1] - starts[tensor[r]]
         w, (x, e, alpha) = whole(layout, size), _part(state, tensor[r], 0, size)
         for j in range(start[r], start[r + 1]):
+            soon = index[min(j + 16, start[r + 1] - 1)]  # Each entry misses the cache three times.
+            prefetch(w, place(layout, soon))
+            prefetch(x, soon)
+            prefetch(e, soon)
             at = np.uint32(place(layout, index[j]))
             w[at] = _move(w[at], x, e, alpha, np.uint32(index[j]), scale * value[j], shared)
 

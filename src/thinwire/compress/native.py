@@ -6,6 +6,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import register_jitable
 
 TILE = 32
@@ -49,6 +50,21 @@ def tile_mask(context: Any, values: Any, at: Any, floor: Any) -> Any:
         return builder.zext(builder.bitcast(passed, ir.IntType(TILE)), ir.IntType(64))
 
     return types.int64(values, types.int64, types.float32), build
+
+
+@intrinsic
+def prefetch(context: Any, values: Any, at: Any) -> Any:
+    """Ask for the memory of values[at], which is about to be written."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        form = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch")
+        address = builder.bitcast(builder.gep(data, [args[1]]), pointer)
+        builder.call(function, [address, word(1), word(3), word(1)])
+
+    return types.void(values, types.int64), build
 
 
 @intrinsic

@@ -9,17 +9,20 @@ from thinwire.route.multicast import plan_multicast
 from thinwire.route.plan import PATTERNS, Plan, Tree
 from thinwire.route.topology import Topology
 
-# A merge codes each value again, so its safe ratio is half that of a multicast. With twice the
-# bytes, it should still win clearly.
-MERGE_MARGIN = 3.0
+# A merge codes each value again, so it needs more bytes than a multicast for the same accuracy.
+# With those bytes, it should still win clearly.
+MERGE_BYTES, _CLEARLY = 2.0, 1.5
 LARGEST_MESSAGE = 10**15
 
 
-def make_plan(topology: Topology, message_bytes: int, pattern: str = "auto") -> Plan:
+def make_plan(
+    topology: Topology, message_bytes: int, pattern: str = "auto", merge_bytes: float = MERGE_BYTES
+) -> Plan:
     """Plan a round in which each worker's encoded message has `message_bytes`.
 
-    `pattern` is "multicast", "merge" or "auto", which merges wherever there is a server. The same
-    arguments give the same plan.
+    `pattern` is "multicast", "merge" or "auto", which merges wherever there is a server, and
+    elsewhere takes a merge to need `merge_bytes` times the bytes. The same arguments give the same
+    plan.
     """
     if pattern not in ("auto", *PATTERNS):
         raise InputError(f"pattern must be auto, multicast or merge, not {pattern!r}")
@@ -35,7 +38,7 @@ def make_plan(topology: Topology, message_bytes: int, pattern: str = "auto") -> 
     merged = plan_merge(fabric, message_bytes, merge_bound(fabric))
     if pattern == "merge" or fabric.servers:
         return merged
-    to_beat, bound = MERGE_MARGIN * merged.seconds, multicast_bound(fabric)
+    to_beat, bound = _CLEARLY * merge_bytes * merged.seconds, multicast_bound(fabric)
     if bound * message_bytes > to_beat:
         return merged
     multicast = plan_multicast(fabric, message_bytes, bound)

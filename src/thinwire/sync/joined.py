@@ -18,7 +18,7 @@ from thinwire.compress.compressor import Compressor, Controller
 from thinwire.errors import InputError, ThinwireError
 from thinwire.net.collective import Group
 from thinwire.net.seat import Seat
-from thinwire.route.plan import Plan
+from thinwire.route.plan import PATTERNS, Plan
 from thinwire.route.topology import Topology
 from thinwire.sync import state as saved
 from thinwire.sync.agenda import Agenda
@@ -66,8 +66,9 @@ class Joined(Sync):
             terms[name] = f"{tuple(tensor.shape)} {tensor.dtype}" + " trained" * (name in trained)
         dense_bytes = 4 * sum(storage_of(tensor).numel() for tensor in trained.values())
         fixed = None if isinstance(options.ratio, str) else float(options.ratio)
-        ratio = fixed or ceiling_at(math.inf, ceilings["multicast"], dense_bytes)
-        exchange = join(seat, options, terms, dense_bytes, max(ratio / options.sync_every, 1.0))
+        highest = (fixed or ceiling_at(math.inf, ceilings[p], dense_bytes) for p in PATTERNS)
+        ratios = (max(ratio / options.sync_every, 1.0) for ratio in highest)
+        exchange = join(seat, options, terms, dense_bytes, *ratios)
         self._mesh, safe = exchange.mesh, ceilings[exchange.routes.pattern]
         ceiling = ceiling_at(0, safe, dense_bytes)
         with closing_on_error(self._mesh):

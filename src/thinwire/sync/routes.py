@@ -121,13 +121,16 @@ def choose_routes(
     options: Options,
     dense_bytes: int,
     ratio: float,
+    merge_ratio: float,
 ) -> Routes:
     """Plan for messages of `dense_bytes` / `ratio` a round, where `ratio` may yet fall to 1.
+
+    `merge_ratio` is what stands in for `ratio` if the rounds merge.
 
     Who sums what changes the numbers. So with a fixed ratio on measured links, the pattern and
     the merge trees are those of an even network, and only their edges follow the measurements.
     """
-    from thinwire.route.planner import make_plan  # Only rank 0 pays for the import.
+    from thinwire.route.planner import MERGE_BYTES, make_plan  # Only rank 0 pays for the import.
 
     workers, size = len(network.workers), max(int(dense_bytes / ratio), 1)
     trusted = options.network is not None or options.adaptive
@@ -139,7 +142,7 @@ def choose_routes(
     merge_bytes = size
     if ratio == 1 and pattern == "merge" and not trusted and size > 1000 * workers:
         size = max(size, _LARGE)
-    chosen = make_plan(basis, size, pattern)
+    chosen = make_plan(basis, size, pattern, max(ratio / merge_ratio, MERGE_BYTES))
     if chosen.pattern == "merge":
         merge = chosen
     else:

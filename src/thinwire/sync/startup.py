@@ -70,8 +70,10 @@ class Joining:
         return routes
 
 
-def join(seat: Seat, options: Options, terms: Terms, dense_bytes: int, ratio: float) -> Exchange:
-    """This rank's exchange, for rounds of `dense_bytes` / `ratio`."""
+def join(
+    seat: Seat, options: Options, terms: Terms, dense_bytes: int, ratio: float, merge_ratio: float
+) -> Exchange:
+    """This rank's exchange, for rounds of `dense_bytes` / `ratio`, or `merge_ratio` if merged."""
     network = options.network
     options.check_workers(seat.workers)
     warm_up()
@@ -89,7 +91,9 @@ def join(seat: Seat, options: Options, terms: Terms, dense_bytes: int, ratio: fl
             names = _place(network, names)
         routes = None
         if mesh.node == 0:
-            routes = choose_routes(network, names, mesh.edges, options, dense_bytes, ratio)
+            routes = choose_routes(
+                network, names, mesh.edges, options, dense_bytes, ratio, merge_ratio
+            )
         exchange = Exchange(mesh, network, joining.share_routes(routes), joining.shares)
         joining.everyone.gather()
     return exchange

@@ -23,7 +23,7 @@ LATE_FROM = 200.0
 _FORWARD_SHARE = 0.4  # Of a step. The schedule can hide a round this long, and no more.
 _TRANSFER_SHARE = 0.1
 _CODING_SHARE = 0.03  # Of a step, for the entries. Unlike a transfer, coding cannot be hidden.
-_CODING_SECONDS = 4e-8  # For each byte of a message, on a quick processor.
+_CODING_SECONDS = 8e-8  # For each byte of a message, on a quick processor.
 _LEAST_RATIO, _LEAST_CEILING = 2.0, 50.0
 _EARLY_STEPS = 50, 150  # Before each of these, the ceiling is halved.
 _LEAST_MESSAGE = 400  # Bytes. Below this, headers take most of what would be saved.
@@ -188,7 +188,9 @@ class Throttle:
             return LATE_FROM, f"enough for late rounds, as a link's delay is {self._latency:.3g} s"
         if ratio == 1:
             return 1.0, f"lossless, as {cause}"
-        ratio = max(round(ratio), _LEAST_RATIO * self._options.sync_every)
+        # Below this, a multicast would send more than a lossless ring does.
+        least = self._mesh.workers / 2 * (self._agenda.routes.pattern == "multicast")
+        ratio = max(round(ratio), max(least, _LEAST_RATIO) * self._options.sync_every)
         if ratio >= self._ceiling:
             return self._ceiling, f"the safe ceiling, as {cause}"
         return ratio, f"enough to keep up with the steps, as {cause}"
