@@ -20,6 +20,7 @@ from thinwire.compress.entries import Blocks
 from thinwire.compress.rules import RULES
 from thinwire.compress.warm import warm_up
 from thinwire.lab.models import build_model
+from thinwire.sync.filters import overshoot
 from thinwire.sync.replica import Replica
 
 WORKERS, ROUNDS = 4, 24
@@ -31,13 +32,13 @@ def measure(shapes: list, rule: str, ratio: float) -> tuple[float, float, float]
     size = sum(weight.numel() for weight in weights.values())
     values, ours, theirs, messages = torch.randn(size), [], [], []
     tracemalloc.start()  # Sees NumPy's and Numba's arrays, which is all that a round allocates.
-    replica, compressor = Replica(weights, 0.5), Compressor(RULES[rule])
+    replica, compressor = Replica(weights, 1 / WORKERS), Compressor(RULES[rule])
     passes, blocks = replica.passes, Blocks.whole(replica.sizes)
-    coefficients = np.tile(np.float32([1, 0, 0.3, 6]), (len(weights), 1))
+    coefficients = np.tile(np.float32([1, 0, 0, 3]), (len(weights), 1))
 
     def exchange() -> None:
         replica.accumulate(coefficients)
-        quantised = compressor.compress(passes.residual, blocks, 4 * size / ratio)
+        quantised = compressor.compress(passes.residual, blocks, 4 * size / ratio, overshoot(ratio))
         messages.append(wire.encode(quantised, blocks, blocks.tensor))
         passes.add([(quantised.entries, -1.0)], blocks, shared=False)
         del messages[:-WORKERS]  # Earlier ones stand in for the peers', with other positions.
@@ -64,6 +65,7 @@ def main() -> None:
     for name, shapes, rule in [
         *(("ResNet-18, 11M", resnet, rule) for rule in RULES),
         ("one tensor, 11M", [(11_000_000,)], "entropy"),
+        ("one tensor, 110M", [(110_000_000,)], "entropy"),
         ("2,000 tensors, 0.5M", [(256,)] * 2000, "entropy"),
     ]:
         ours, theirs, copies = measure(shapes, rule, ratio)

@@ -17,6 +17,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+from records import FOLDER
+
 from thinwire.lab.emulator import emulate, switched
 from thinwire.lab.launch import run_local
 from thinwire.lab.train import interface_bytes
@@ -159,7 +161,7 @@ def main() -> None:
     parser.add_argument("--ratio", type=float, default=100)
     parser.add_argument("--mbit", type=float, default=20)
     parser.add_argument("--timed-steps", type=int, default=12, help="Of thinwire. DDP takes one.")
-    parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".jsonl"))
+    parser.add_argument("--results", type=Path, default=FOLDER / "finetune.jsonl")
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

@@ -12,8 +12,9 @@ from thinwire.lab.simulate import simulate
 from thinwire.net.stopwatch import Stopwatch
 from thinwire.route.topology import Topology
 from thinwire.sync.agenda import Agenda
+from thinwire.sync.ceilings import ceiling_at, tuned_ceilings
 from thinwire.sync.options import Options
-from thinwire.sync.throttle import LATE_FROM, Throttle, ceiling_at
+from thinwire.sync.throttle import LATE_FROM, Throttle
 
 DENSE, STEP = 4_000_000, 0.1
 
@@ -109,6 +110,10 @@ def test_a_small_model_keeps_messages_of_some_size():
 def test_the_ceiling_is_lower_while_a_run_is_young():
     assert [ceiling_at(steps, 1000, DENSE) for steps in (0, 49, 50, 150)] == [250, 250, 500, 1000]
     assert ceiling_at(0, 16, DENSE) == 16
+
+
+def test_the_ceiling_is_lower_for_many_workers():
+    assert [tuned_ceilings(n)["merge"] for n in (2, 4, 16, 1024)] == [200, 200, 100, 50]
 
 
 def test_the_stopwatch_leaves_out_the_round_trip_and_idle_time():

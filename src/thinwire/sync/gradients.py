@@ -20,6 +20,7 @@ from thinwire.errors import InputError, ThinwireError
 from thinwire.net.seat import Seat
 from thinwire.sync import state as saved
 from thinwire.sync.align import checksum
+from thinwire.sync.ceilings import GRADIENT_CEILINGS
 from thinwire.sync.hooks import keep_buffers_local
 from thinwire.sync.joined import Joined
 from thinwire.sync.lanes import MOST_LANES, Lane, backward_groups, lanes_of, rebalance
@@ -27,9 +28,6 @@ from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 from thinwire.sync.replica import Replica
 from thinwire.sync.rounds import CHECK_EVERY
-
-CEILINGS = {"multicast": 16.0, "merge": 10.0}
-"""The highest automatic ratios. docs/results.md has the accuracy at each."""
 
 _Bucket = tuple[torch.Tensor, list[int], list[torch.Tensor], Future[torch.Tensor]]
 
@@ -49,7 +47,7 @@ class GradientSync(Joined):
         }
         if complex_ones := [name for name, p in trained.items() if p.is_complex()]:
             raise InputError(f"{complex_ones[0]} is complex: use attach(), which can carry it")
-        super().__init__(model, trained, options, seat, CEILINGS)
+        super().__init__(model, trained, options, seat, GRADIENT_CEILINGS)
         keep_buffers_local(ddp, self._undo)
         self._number = {id(parameter): t for t, parameter in enumerate(trained.values())}
         self._layouts = [torch.empty_like(p, device="meta") for p in trained.values()]

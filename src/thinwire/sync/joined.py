@@ -24,13 +24,14 @@ from thinwire.sync import state as saved
 from thinwire.sync.agenda import Agenda
 from thinwire.sync.align import align, average, checksum, differences
 from thinwire.sync.base import Sync, tensors_of
+from thinwire.sync.ceilings import ceiling_at
 from thinwire.sync.ledger import Ledger, write_timeline
 from thinwire.sync.options import Options
 from thinwire.sync.pacer import Pacer
 from thinwire.sync.replica import Replica, storage_of
 from thinwire.sync.rounds import Rounds
 from thinwire.sync.startup import as_failure, closing_on_error, join
-from thinwire.sync.throttle import Throttle, ceiling_at
+from thinwire.sync.throttle import Throttle
 
 owners: dict[int, Joined] = {}
 """For each parameter's id, the `Sync` that is keeping it in step."""

@@ -14,6 +14,7 @@ from collections import deque
 from thinwire.net.mesh import Mesh
 from thinwire.route.units import format_size
 from thinwire.sync.agenda import Agenda
+from thinwire.sync.ceilings import ceiling_at
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
 
@@ -24,25 +25,13 @@ _FORWARD_SHARE = 0.4  # Of a step. The schedule can hide a round this long, and 
 _TRANSFER_SHARE = 0.1
 _CODING_SHARE = 0.03  # Of a step, for the entries. Unlike a transfer, coding cannot be hidden.
 _CODING_SECONDS = 8e-8  # For each byte of a message, on a quick processor.
-_LEAST_RATIO, _LEAST_CEILING = 2.0, 50.0
-_EARLY_STEPS = 50, 150  # Before each of these, the ceiling is halved.
-_LEAST_MESSAGE = 400  # Bytes. Below this, headers take most of what would be saved.
+_LEAST_RATIO = 2.0
 _TELLING_MESSAGE = 24_000  # A smaller one may pass a shaper in one burst, and hide the rate.
 _SAMPLES, _TIMED_EVERY, _FIRST_CHOICE = 3, 16, 4
 _MOST_PATIENCE = 512
 _NEAR = 0.005  # Seconds. A busy processor can make any link seem to have this delay.
 
 Choice = tuple[float, str]
-
-
-def ceiling_at(steps: float, safe: float, dense_bytes: int) -> float:
-    """The most that `ratio="auto"` compresses after so many steps, where `safe` has been measured.
-
-    It is lower at first, when the residual is most of what has been learnt: a run that ended
-    then would jump to weights that no rank had tried.
-    """
-    early = safe / 2 ** sum(steps < end for end in _EARLY_STEPS)
-    return min(safe, max(min(early, dense_bytes // _LEAST_MESSAGE), _LEAST_CEILING))
 
 
 class Throttle:
@@ -121,7 +110,9 @@ class Throttle:
         if transfer < 2 * step:  # Anything longer is too costly to wait for a second opinion.
             if len(self._reports.get(0, ())) < _SAMPLES:
                 return None
-            transfer = max(map(statistics.median, reports))
+            # A busy processor only ever adds time, so a rise needs all the samples to agree.
+            usual = min(max(map(statistics.median, reports)), _TRANSFER_SHARE * step)
+            transfer = max(usual, *map(min, reports))
         if self._options.network is not None:  # Its rates are the most that we may count on.
             transfer = max(transfer, self._planned(ratio))
         choice = self._from_the_links(step, transfer)

@@ -20,6 +20,7 @@ from thinwire.net.seat import Seat
 from thinwire.sync import filters, stepping
 from thinwire.sync import state as saved
 from thinwire.sync.align import align
+from thinwire.sync.ceilings import PLAIN_CEILINGS, tuned_ceilings
 from thinwire.sync.ending import conclude
 from thinwire.sync.hooks import StateHooks, silence, unwrap_model
 from thinwire.sync.joined import Joined, owners
@@ -30,11 +31,6 @@ from thinwire.sync.pacer import is_traced
 from thinwire.sync.replica import Replica, storage_of
 from thinwire.sync.skips import Skips
 from thinwire.sync.trainees import Trainees
-
-CEILINGS = {"multicast": 1000.0, "merge": 200.0}
-"""The highest automatic ratios. docs/results.md has the accuracy at each."""
-PLAIN_CEILINGS = {"multicast": 100.0, "merge": 50.0}
-"""The same, for a run that lacks some of what the higher ones rest on: see `filters`."""
 
 _OFTEN = 2  # A tensor that was written before this many steps is taken to be under a constraint.
 
@@ -48,7 +44,8 @@ class UpdateSync(Joined):
         model, ddp = unwrap_model(model)
         self._trainees = Trainees(model, optimizers, lambda p: id(p) not in owners)
         tuned = all(map(filters.is_known, optimizers)) and options.chosen_rule == EntropyRule()
-        ceilings = CEILINGS if tuned and options.sync_every == 1 else PLAIN_CEILINGS
+        tuned &= options.sync_every == 1
+        ceilings = tuned_ceilings(seat.workers) if tuned else PLAIN_CEILINGS
         super().__init__(model, self._trainees.at_start(), options, seat, ceilings)
         self._landing, self._gain = Landing(self._rounds, self._pacer), filters.Gain()
         self._gate, self._skips = self._landing.gate, Skips(self._skip, self._undo)
@@ -137,7 +134,8 @@ class UpdateSync(Joined):
             raise self._replaced(replica.names[np.not_equal(addresses, replica.addresses).argmax()])
         wrote = replica.absorb()
         if wrote and self._throttle and replica.sizes[replica.edits > 0].sum() > replica.size / 10:
-            self._throttle.safe = PLAIN_CEILINGS[self._agenda.routes.pattern]
+            plain = PLAIN_CEILINGS[self._agenda.routes.pattern]
+            self._throttle.safe = min(self._throttle.safe, plain)
         self._ledger.spent("encode", since)
 
     def _replaced(self, name: str) -> ThinwireError:
