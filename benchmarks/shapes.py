@@ -3,7 +3,7 @@
     python benchmarks/shapes.py [--record] [SHAPE[:WAY,...] ...]
 
 "start" runs from the call to the second forward pass, so it has the probe, the check of the
-weights and the first round. "end" has the last step and `finish()`. Imports are timed apart.
+weights and the first round. "end" has the last step and `finish()`. start.py times the imports.
 """
 
 import statistics

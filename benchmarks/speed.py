@@ -6,9 +6,9 @@ LINK is a rate such as 10mbit, `unshaped`, `far` (10 Mbit/s and a round trip of 
 (4 ranks, with pairs from 0.5 to 20 Mbit/s). Each rank has one thread. Figures are the median
 turn's, with the least and the most.
 
-A method with H steps to a round is timed with a round in every step, and results.py spreads what
-that adds over H steps. One whose bytes alone would take over 1.5 s is given just that time. Both
-favour the peers. Everyone is timed as in the middle of a run, past any warm-up.
+A method with H steps to a round is timed with a round in every step, and race.py spreads what
+that adds over H steps. One whose bytes alone would take over 1.5 s is not run: only that time is
+recorded. Everyone is timed as in the middle of a run, past any warm-up.
 """
 
 import statistics

@@ -102,7 +102,7 @@ def _place(cell: dict) -> list[str]:
 
 def _step(cell: dict, method: str) -> str:
     seconds = race.step_seconds(cell, method)
-    bound = "≥ " * (seconds is not None and race.timed_as(cell, method) in cell["bounds"])
+    bound = "≈ " * (seconds is not None and race.timed_as(cell, method) in cell["bounds"])
     return f"{bound}{1000 * seconds:,.0f}" if seconds else ""
 
 

@@ -173,7 +173,7 @@ class Joined(Sync):
             average(group, [rest[n] for n in names], list(np.array(moved).T * shares))
         align(group, [*rest.values(), *self._trained.values()], source)
         if self._options.timeline is not None:
-            ranks = group.gather(self._ledger.timeline())
+            ranks = group.gather_bytes(self._ledger.timeline())
             if self.rank == 0:
                 self._undo.callback(write_timeline, self._options.timeline, ranks)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,9 +12,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from thinwire.schedule import efficiency
 
 KEPT_STEPS, KEPT_EVENTS = 1000, 20_000
+_KINDS = "compute", "encode", "send", "receive", "wait", "apply"
 _TRACKS = {"send": 1, "receive": 2}  # All else happens on the training thread, which is 0.
 
 Event = tuple[str, float, float, int]  # What, from, to, and the round.
@@ -84,14 +88,27 @@ class Ledger:
     def overlaps(self) -> list[dict[str, float]]:
         return list(self._overlaps)
 
-    def timeline(self) -> list[Event]:
-        """The events, on the wall clock."""
-        return [(what, a + self._epoch, b + self._epoch, n) for what, a, b, n in self._events]
+    def timeline(self) -> bytes:
+        """The events on the wall clock, packed small, since they cross the slow links too."""
+        rows = [
+            (_KINDS.index(what), 1e6 * (a + self._epoch), 1e6 * (b + self._epoch), number)
+            for what, a, b, number in self._events
+        ]
+        steps = np.diff(np.array(rows).reshape(-1, 4).round().astype("<i8"), axis=0, prepend=0)
+        return zlib.compress(np.frombuffer(steps.tobytes(), np.uint8).reshape(-1, 32).T.tobytes())
 
 
-def write_timeline(path: str | PathLike[str], ranks: Sequence[Sequence[Event]]) -> None:
+def _unpacked(timeline: bytes | memoryview) -> list[tuple[str, int, int, int]]:
+    """The events, with their times in microseconds."""
+    planes = np.frombuffer(zlib.decompress(timeline), np.uint8).reshape(32, -1)
+    rows = np.frombuffer(planes.T.tobytes(), "<i8").reshape(-1, 4).cumsum(axis=0)
+    return [(_KINDS[kind], a, b, number) for kind, a, b, number in rows.tolist()]
+
+
+def write_timeline(path: str | PathLike[str], timelines: Sequence[bytes | memoryview]) -> None:
     """Write all ranks' events in the Trace Event format, which Perfetto opens."""
-    zero = min((event[1] for events in ranks for event in events), default=0.0)
+    ranks = [_unpacked(timeline) for timeline in timelines]
+    zero = min((event[1] for events in ranks for event in events), default=0)
     rows: list[dict[str, Any]] = []
     for rank, events in enumerate(ranks):
         title = {"ph": "M", "pid": rank + 1}
@@ -100,8 +117,7 @@ def write_timeline(path: str | PathLike[str], ranks: Sequence[Sequence[Event]]) 
             tid = 3 * rank + track + 1
             rows.append(title | {"name": "thread_name", "tid": tid, "args": {"name": name}})
         for what, a, b, number in events:
-            start, end = round(1e6 * (a - zero)), round(1e6 * (b - zero))
             place = {"pid": rank + 1, "tid": 3 * rank + _TRACKS.get(what, 0) + 1}
-            span = {"name": what, "ph": "X", "ts": start, "dur": end - start}
+            span = {"name": what, "ph": "X", "ts": a - zero, "dur": b - a}
             rows.append(span | place | {"args": {"round": number}})
     Path(path).write_text(json.dumps({"traceEvents": rows}), encoding="utf-8")

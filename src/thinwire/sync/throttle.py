@@ -29,6 +29,7 @@ _LEAST_RATIO = 2.0
 _TELLING_MESSAGE = 24_000  # A smaller one may pass a shaper in one burst, and hide the rate.
 _SAMPLES, _TIMED_EVERY, _FIRST_CHOICE = 3, 16, 4
 _MOST_PATIENCE = 512
+_LONG_WAIT = 0.1  # Seconds. Timing a round doubles its frames, which a short step would feel.
 _NEAR = 0.005  # Seconds. A busy processor can make any link seem to have this delay.
 
 Choice = tuple[float, str]
@@ -61,7 +62,7 @@ class Throttle:
         self._ceiling = ceiling_at(steps, self.safe, self._dense_bytes)
         self._steps.append(compute)
         self._coding.append(coding)
-        self._held_up |= wait > compute
+        self._held_up |= wait > max(compute, _LONG_WAIT) and self._agenda.ratio < self._ceiling
 
     def note(self) -> Note:
         """What this rank has to say in the round that it is about to send."""
