@@ -29,8 +29,8 @@ PLAN = {
     "short": f"""{_BOTH} attach:ratio=10000 attach:ratio=500:pattern=merge
         attach:ratio=100:sync_every=4 register:ratio=16""",
     "language": f"{_BOTH} attach:ratio=1 attach:ratio=300 diloco:20:0.7:0.9 sparseloco:4:0.1:1.0",
-    "skewed": """ddp attach:ratio=1000 powersgd:4 local:4 dgc:0.01 diloco:10:0.6:0.5
-        sparseloco:10:0.1:1.0""",
+    "skewed": """ddp attach:ratio=1000 attach:ratio=3000 powersgd:4 local:4 dgc:0.01
+        diloco:10:0.6:0.5 sparseloco:10:0.1:1.0""",
     "sixteen": """ddp attach:ratio=500:pattern=multicast attach:ratio=1000:pattern=multicast
         attach:ratio=100:pattern=merge attach:ratio=200:pattern=merge
         attach:ratio=500:pattern=merge""",

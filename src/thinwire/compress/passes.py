@@ -7,8 +7,9 @@ the model holds the view w = x + α·e. After the optimizer has moved w, `accumu
     l' = keep·l + lead·u
     e' = e + u + l' - l
 
-and writes the new view. So e - l always grows by exactly u. A change that is not finite, or is
-past LARGEST, counts as zero and is reported.
+and writes the new view. So e - l always grows by exactly u. `keep` is 1 for a tensor that takes no
+part in the step, and else 0. A change that is not finite, or is past LARGEST, counts as zero and is
+reported.
 """
 
 from __future__ import annotations

@@ -270,10 +270,8 @@ class UpdateSync(Joined):
                 self._absorb()
         super().load_state_dict(state)
         first = saved.sort_out(state, self.rank)[0]
-        self._gain, self._calm = (
-            filters.Gain(**first["gain"]),
-            filters.Calm(**first.get("calm", {})),
-        )
+        self._gain = filters.Gain(**first["gain"])
+        self._calm = filters.Calm(**first.get("calm", {}))
         self._loaded, self._restored, self._unchecked = set(), state, True
 
     @contextmanager
