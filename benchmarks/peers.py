@@ -1,8 +1,8 @@
 """The methods that thinwire is measured against, by name: "powersgd:4", "diloco:20:0.7:0.9".
 
 A peer is made from a model, its optimizer, a process group, the steps of the run, and the numbers
-in its name. It returns the module to call. With no steps it is only being timed: a warm-up is
-then left out, and a method that waits H steps between rounds has a round in every step.
+in its name. It returns the module to call. With no steps it is only being timed, and a warm-up
+is left out.
 """
 
 from contextlib import ExitStack
@@ -57,18 +57,9 @@ def local(model, optimizer, group, steps, period) -> nn.Module:
 
 
 PEERS = {peer.__name__: peer for peer in (ddp, fp16, powersgd, local, dgc, diloco, sparseloco)}
-_PERIODIC = "local", "diloco", "sparseloco"  # Their first number is H.
-
-
-def period(name: str) -> int:
-    """The steps from one round to the next."""
-    kind, *numbers = name.split(":")
-    return int(numbers[0]) if kind in _PERIODIC else 1
 
 
 def wrap(name: str, model, optimizer, group, steps: int | None) -> nn.Module:
     kind, *words = name.split(":")
     numbers = [float(word) if "." in word else int(word) for word in words]
-    if kind in _PERIODIC and not steps:
-        numbers[0] = 1
     return PEERS[kind](model, optimizer, group, steps, *numbers)
