@@ -1,8 +1,7 @@
 """Chooses the automatic ratio, and keeps it right as links and steps change.
 
-Now and then each rank times its links for one round, and says in a note how long the busiest was
-at work. Rank 0 scales the ratio so that this takes a tenth of a step. If a round is still too long
-for a forward pass to hide, it has the rounds applied a step late.
+Rank 0 scales the ratio so that the busiest link is at work for a tenth of a step. If a round is
+still too long for a forward pass to hide, it has the rounds applied a step late.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ from thinwire.sync.agenda import Agenda
 from thinwire.sync.ceilings import ceiling_at
 from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
+from thinwire.sync.traffic import Traffic
 
 LATE_FROM = 200.0
 """From this ratio up, a residual delays an update so much that one more step costs little."""
@@ -27,8 +27,7 @@ _CODING_SHARE = 0.03  # Of a step, for the entries. Unlike a transfer, coding ca
 _CODING_SECONDS = 8e-8  # For each byte of a message, on a quick processor.
 _LEAST_RATIO = 2.0
 _TELLING_MESSAGE = 24_000  # A smaller one may pass a shaper in one burst, and hide the rate.
-_SAMPLES, _TIMED_EVERY, _FIRST_CHOICE = 3, 16, 4
-_MOST_PATIENCE = 512
+_FIRST_CHOICE, _MOST_PATIENCE = 4, 512  # Steps, and rounds.
 _LONG_WAIT = 0.1  # Seconds. Timing a round doubles its frames, which a short step would feel.
 _NEAR = 0.005  # Seconds. A busy processor can make any link seem to have this delay.
 
@@ -49,9 +48,9 @@ class Throttle:
         self._steps: deque[float] = deque(maxlen=16)  # Seconds, without coding and waits.
         self._coding: deque[float] = deque(maxlen=8)
         self._least_coding = math.inf
-        self._reports: dict[int, deque[float]] = {}
+        self._traffic = Traffic(mesh, options.sync_every)
         self._rounds = self._changed_at = self._patience = 0
-        self._timing = self._stale = self._held_up = self._fell = self._chosen = False
+        self._fell = self._chosen = False
 
     @property
     def lossless_seconds(self) -> float:
@@ -62,21 +61,13 @@ class Throttle:
         self._ceiling = ceiling_at(steps, self.safe, self._dense_bytes)
         self._steps.append(compute)
         self._coding.append(coding)
-        self._held_up |= wait > max(compute, _LONG_WAIT) and self._agenda.ratio < self._ceiling
+        if wait > max(compute, _LONG_WAIT) and self._agenda.ratio < self._ceiling:
+            self._traffic.urgent = True
 
     def note(self) -> Note:
         """What this rank has to say in the round that it is about to send."""
-        note: Note = {}
         self._rounds += 1
-        if self._timing and (busy := self._mesh.stop_timing()) is not None:
-            if not self._stale:
-                note["busy"] = round(busy / self._options.sync_every, 5)
-            self._timing = False
-        lacking = len(self._reports.get(self._mesh.node, ())) < _SAMPLES
-        due = lacking or self._held_up or self._rounds % _TIMED_EVERY == 0
-        if self._chosen and due and not self._timing:
-            self._mesh.start_timing()
-            self._timing, self._stale, self._held_up = True, False, False
+        note = self._traffic.note(self._rounds)
         if self._mesh.node == 0 and self._steps:
             step = statistics.median(self._steps)
             if choice := self._review(step):
@@ -86,14 +77,13 @@ class Throttle:
         return note
 
     def heed(self, notes: Notes) -> None:
-        for rank, busy in said(notes, "busy").items():
-            self._reports.setdefault(rank, deque(maxlen=_SAMPLES)).append(busy)
+        self._traffic.heed(notes)
         self.late = said(notes, "late").get(0, self.late)
         for ratio, reason in said(notes, "ratio").values():
             self._agenda.set_ratio(ratio, reason)
-            self._reports.clear()
+            self._traffic.restart()
             self._coding.clear()
-            self._changed_at, self._stale, self._chosen = self._rounds, True, True
+            self._changed_at, self._chosen = self._rounds, True
 
     def _needs_late(self, step: float, ratio: float) -> bool:
         seconds = self._latency + self.slowdown * self._planned(ratio) - _NEAR
@@ -106,14 +96,9 @@ class Throttle:
             return self._from_the_plan(step) if len(self._steps) >= _FIRST_CHOICE else None
         if ratio > self._ceiling:
             return self._ceiling, "the safe ceiling, as the loop writes to many weights"
-        reports = self._reports.values()
-        transfer = max((each[-1] for each in reports), default=0.0)
-        if transfer < 2 * step:  # Anything longer is too costly to wait for a second opinion.
-            if len(self._reports.get(0, ())) < _SAMPLES:
-                return None
-            # A busy processor only ever adds time, so a rise needs all the samples to agree.
-            usual = min(max(map(statistics.median, reports)), _TRANSFER_SHARE * step)
-            transfer = max(usual, *map(min, reports))
+        transfer = self._traffic.seconds(_TRANSFER_SHARE * step, 2 * step)
+        if transfer is None:
+            return None
         if self._options.network is not None:  # Its rates are the most that we may count on.
             transfer = max(transfer, self._planned(ratio))
         choice = self._from_the_links(step, transfer)
