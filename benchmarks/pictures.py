@@ -6,7 +6,7 @@ import numpy as np
 import records
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from records import FAMILIES, NAMES, PAPER, PAPER_METHODS, family, label, runs_of
+from records import FAMILIES, NAMES, PAPER, PAPER_METHODS, family, label, runs_of, setting
 from scipy.stats import norm
 
 
@@ -23,6 +23,18 @@ def _frontier(axes: Axes, task: str) -> None:
     axes.xaxis.set_major_formatter("{x:,g}")
     axes.set_ylabel("Held-out loss" if task == "language" else "Test accuracy, %")
     axes.grid(alpha=0.25)
+
+
+def _convergence(losses: Axes, scores: Axes, task: str) -> None:
+    runs = runs_of(task)
+    for method in PAPER_METHODS:
+        run = runs[method][0]
+        steps, accuracy = np.transpose(run["scores"])
+        ends = np.linspace(0, steps[-1], len(run["losses"]) + 1)[1:]
+        losses.plot(ends, run["losses"], label=label(method))
+        scores.plot(steps, 100 * accuracy, marker=".")
+    losses.set(title=setting(task), ylabel="Training loss", yscale="log")
+    scores.set(xlabel="Step", ylabel="Test accuracy, %")
 
 
 def _save(figure: Figure, path: Path) -> None:
@@ -43,16 +55,12 @@ def draw(folder: Path) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
     _save(figure, folder / "accuracy-others.png")
 
-    if done := [task for task in PAPER if runs_of(task)]:
-        figure = Figure((2 + 3.5 * len(done), 3), layout="constrained")
-        for axes, task in zip(figure.subplots(1, len(done), squeeze=False)[0], done, strict=True):
-            for method in (method for method in PAPER_METHODS if method in runs_of(task)):
-                run = runs_of(task)[method][0]
-                steps = np.linspace(0, run["scores"][-1][0], len(run["losses"]) + 1)[1:]
-                axes.plot(steps, run["losses"], label=label(method))
-            axes.set(title=task, xlabel="Step", ylabel="Training loss", yscale="log")
-        figure.axes[0].legend(frameon=False)
-        _save(figure, folder / "paper.png")
+    figure = Figure((13, 5.5), layout="constrained")
+    for column, task in zip(figure.subplots(2, len(PAPER), sharex="col").T, PAPER, strict=True):
+        _convergence(*column, task)
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+    _save(figure, folder / "paper.png")
 
     figure = Figure((7, 3), layout="constrained")
     axes, z = figure.subplots(), np.linspace(-5.9, 5.9, 60)

@@ -27,6 +27,14 @@ NAMES = {
     "sparseloco": "SparseLoCo",
 }
 FAMILIES = list(NAMES)
+MODELS = {
+    "resnet8": "ResNet-8",
+    "resnet18": "ResNet-18",
+    "resnet20": "ResNet-20",
+    "alexnet": "AlexNet",
+    "letters": "Small transformer",
+    "transformer": "Transformer",
+}
 
 
 def read(name: str, folder: Path = FOLDER) -> list[dict]:
@@ -70,3 +78,9 @@ def label(method: str) -> str:
     if kind in ("attach", "register"):
         return f"{kind}({', '.join(words)})"
     return " ".join([NAMES.get(kind, kind), ", ".join(words)]).strip()
+
+
+def setting(task: str) -> str:
+    """The title of one of the paper's settings."""
+    model, dataset = task.split("-")
+    return f"{MODELS[model]}, {dataset.upper().replace('10', '-10')}"

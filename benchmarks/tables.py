@@ -5,17 +5,9 @@ from statistics import mean, median
 
 import race
 import records
-from records import PAPER, PAPER_METHODS, family, label, latest, runs_of
+from records import MODELS, PAPER, PAPER_METHODS, family, label, latest, runs_of, setting
 
 Table = Iterator[list]
-_MODELS = {
-    "resnet8": "ResNet-8",
-    "resnet18": "ResNet-18",
-    "resnet20": "ResNet-20",
-    "alexnet": "AlexNet",
-    "letters": "Small transformer",
-    "transformer": "Transformer",
-}
 
 
 def _score(runs: list[dict]) -> str:
@@ -78,13 +70,11 @@ def paper() -> Table:
         *("`attach`, %", "By count", "By bytes"),
     ]
     for task, reported in PAPER.items():
-        model, dataset = task.split("-")
-        row, runs = [f"{_MODELS[model]}, {dataset.upper().replace('10', '-10')}"], runs_of(task)
+        row, runs = [setting(task)], runs_of(task)
         for method in PAPER_METHODS:
-            run = runs.get(method, [None])[0]
-            row.append(f"{100 * mean(s for _, s in run['scores'][-3:]):.1f}" if run else "not run")
-            if method != "ddp":
-                row += [f"{run[key]:,.1f}" if run else "" for key in ("count_ratio", "ratio")]
+            run = runs[method][0]
+            row.append(f"{100 * mean(score for _, score in run['scores'][-3:]):.1f}")
+            row += [f"{run[key]:,.1f}" for key in ("count_ratio", "ratio") if key in run]
         yield [*row[:5], reported, *row[5:]]
 
 
@@ -97,7 +87,7 @@ def gradients() -> Table:
 
 def _place(cell: dict) -> list[str]:
     model, workers, link = cell["cell"].split(":")
-    return [f"{_MODELS[model]} × {workers}", link.replace("mbit", " Mbit/s")]
+    return [f"{MODELS[model]} × {workers}", link.replace("mbit", " Mbit/s")]
 
 
 def _step(cell: dict, method: str) -> str:
