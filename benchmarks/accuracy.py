@@ -21,16 +21,17 @@ from tasks import TASKS
 from training import train
 
 # For each task, its methods. "*3" asks for three seeds.
-_BOTH = """ddp fp16 attach:ratio=1000 attach:ratio=3000 attach:ratio=1000:late=True
-    attach:ratio=200:late=True powersgd:1 powersgd:4 powersgd:8 local:4 local:10 dgc:0.001 dgc:0.01
-    diloco:4:1.0:0.5 diloco:10:0.6:0.5 diloco:10:1.0:0.5
-    sparseloco:4:0.03:1.0 sparseloco:10:0.03:1.0 sparseloco:10:0.1:1.0"""
+_BOTH = """ddp fp16 attach:ratio=300 attach:ratio=1000 attach:ratio=3000 attach:ratio=1000:late=True
+    attach:ratio=200:late=True powersgd:1 powersgd:2 powersgd:4 powersgd:8 local:2 local:4 local:10
+    dgc:0.001 dgc:0.01 dgc:0.05 diloco:4:0.6:0.5 diloco:4:1.0:0.5 diloco:10:0.6:0.5
+    diloco:10:1.0:0.5 sparseloco:2:0.1:1.0 sparseloco:4:0.03:1.0 sparseloco:4:0.1:1.0
+    sparseloco:10:0.03:1.0 sparseloco:10:0.1:1.0"""
 PLAN = {
     "short": f"""{_BOTH} attach:ratio=10000 attach:ratio=500:pattern=merge
         attach:ratio=100:sync_every=4 register:ratio=16""",
-    "language": f"{_BOTH} attach:ratio=1 attach:ratio=300 diloco:20:0.7:0.9 sparseloco:4:0.1:1.0",
-    "skewed": """ddp attach:ratio=1000 attach:ratio=3000 powersgd:4 local:4 dgc:0.01
-        diloco:10:0.6:0.5 sparseloco:10:0.1:1.0""",
+    "language": f"{_BOTH} attach:ratio=1 diloco:20:0.7:0.9",
+    "skewed": """ddp attach:ratio=1000 attach:ratio=3000 powersgd:4 powersgd:8 local:4 dgc:0.01
+        diloco:10:0.6:0.5 sparseloco:4:0.03:1.0 sparseloco:4:0.1:1.0 sparseloco:10:0.1:1.0""",
     "sixteen": """ddp attach:ratio=500:pattern=multicast attach:ratio=1000:pattern=multicast
         attach:ratio=100:pattern=merge attach:ratio=200:pattern=merge
         attach:ratio=500:pattern=merge""",

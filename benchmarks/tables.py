@@ -166,7 +166,7 @@ def shapes() -> Table:
 def headline() -> Table:
     runs, cells = runs_of("short"), latest("speed", "cell")
     yield ["Method", "Accuracy, %", "MB sent", "A step at 10 Mbit/s, ms", "At 1 Mbit/s"]
-    for method in ("ddp", "powersgd:8", "sparseloco:4:0.03:1.0", race.OURS):
+    for method in ("ddp", "powersgd:8", "sparseloco:2:0.1:1.0", "sparseloco:4:0.03:1.0", race.OURS):
         timed = "default" if method == race.OURS else method
         times = (_step(cells[f"resnet8:4:{link}"], timed) for link in ("10mbit", "1mbit"))
         name = "thinwire, ratio 1,000" if method == race.OURS else label(method)
