@@ -11,13 +11,17 @@ from scipy.stats import norm
 
 
 def _frontier(axes: Axes, task: str) -> None:
-    scale = 1 if task == "language" else 100
+    """A mark for each setting. A method's line joins those that no cheaper one of its own beats."""
+    scale, sign = (1, -1) if task == "language" else (100, 1)
     runs = {m: each[0] for m, each in runs_of(task).items() if "=" not in m.replace("ratio=", "")}
     for number, kind in enumerate(FAMILIES):
         mine = (run for method, run in runs.items() if family(method) == kind)
-        if points := sorted((run["sent"] / 1e6, scale * run["score"]) for run in mine):
-            style = {"marker": "osDv^P<X"[number], "lw": 1 + 2 * (kind == "attach")}
-            axes.plot(*zip(*points, strict=True), label=NAMES[kind], color=f"C{number}", **style)
+        if points := sorted((run["sent"], -sign * run["score"], run["score"]) for run in mine):
+            sent, lack, score = np.transpose(points)
+            x, y, best = sent / 1e6, scale * score, lack == np.minimum.accumulate(lack)
+            style = {"marker": "osDv^P<X"[number], "color": f"C{number}"}
+            axes.plot(x[best], y[best], label=NAMES[kind], lw=1 + 2 * (kind == "attach"), **style)
+            axes.plot(x[~best], y[~best], ls="", alpha=0.5, **style)
     axes.axhline(scale * runs["ddp"]["score"], color="gray", ls=":", lw=1)
     axes.set(xscale="log", xlabel="MB sent by each worker in the whole run")
     axes.xaxis.set_major_formatter("{x:,g}")
