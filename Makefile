@@ -11,7 +11,7 @@ setup: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	$(BIN)/python -c "import thinwire.lab.train, thinwire.route.planner, sklearn.datasets"
 	touch $@
 

@@ -20,8 +20,8 @@ from thinwire.compress.entries import Blocks
 from thinwire.compress.rules import RULES
 from thinwire.compress.warm import warm_up
 from thinwire.lab.models import build_model
-from thinwire.sync.filters import overshoot
-from thinwire.sync.replica import Replica
+from thinwire.weights.corrections import overshoot
+from thinwire.weights.replica import Replica
 
 WORKERS, ROUNDS = 4, 24
 

@@ -67,7 +67,7 @@ def hide(rank: int, model: str) -> dict:
     }
 
     def step(name: str) -> None:
-        with mock.patch("thinwire.sync.pacer.order", ORDERS.get(name)):
+        with mock.patch("thinwire.control.order.order", ORDERS.get(name)):
             jobs[name].step()
 
     times = time_variants(jobs, syncs, {name: partial(step, name) for name in jobs}, turns=11)

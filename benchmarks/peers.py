@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_s
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire.sync.hooks import keep_buffers_local
+from thinwire.hooks.modules import keep_buffers_local
 
 _forever = ExitStack()
 

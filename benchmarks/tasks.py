@@ -27,7 +27,7 @@ _images = cache(load_dataset)
 class Images(Recipe):
     """`thinwire train`'s recipe. Its score is the test accuracy."""
 
-    def __init__(self, task: "Task", data: Path, seed: int, rank: int) -> None:
+    def __init__(self, task: Task, data: Path, seed: int, rank: int) -> None:
         settings = replace(task.settings, seed=seed)
         super().__init__(settings, _images(settings.dataset, data), rank, task.workers)
 
@@ -42,7 +42,7 @@ class Images(Recipe):
 class Skewed(Images):
     """Four fifths of the images are dealt to the ranks by label, and the rest at random."""
 
-    def __init__(self, task: "Task", data: Path, seed: int, rank: int) -> None:
+    def __init__(self, task: Task, data: Path, seed: int, rank: int) -> None:
         super().__init__(task, data, seed, rank)
         labels = self._data.train.labels.numpy()
         order = np.random.default_rng(seed).permutation(len(labels))
@@ -76,7 +76,7 @@ class Language:
 
     CONTEXT = 32
 
-    def __init__(self, task: "Task", data: Path, seed: int, rank: int) -> None:
+    def __init__(self, task: Task, data: Path, seed: int, rank: int) -> None:
         letters, text = _text(data / TEXT)
         self._seen, self._unseen = text.tensor_split([len(text) * 9 // 10])
         self._task, self._random = task, torch.Generator().manual_seed(1000 * seed + rank)

@@ -16,7 +16,7 @@ class ThreadGroup(dist.ProcessGroup):
         self._table, self._barrier, self.sent = table, barrier, 0.0
 
     @classmethod
-    def of(cls, workers: int) -> list["ThreadGroup"]:
+    def of(cls, workers: int) -> list[ThreadGroup]:
         table, barrier = [None] * workers, threading.Barrier(workers)
         return [cls(rank, table, barrier) for rank in range(workers)]
 

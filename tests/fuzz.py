@@ -27,7 +27,7 @@ from thinwire.compress.rules import EntropyRule
 from thinwire.errors import FrameError
 from thinwire.net.link import Link
 from thinwire.net.message import Assembler, Key, Message, Piece
-from thinwire.sync.notes import seal, unseal
+from thinwire.rounds.notes import seal, unseal
 
 SIZES = [300, 0, 1, 37, 5000, 2]
 LINK_HEADER = b"\x01" + bytes(8)

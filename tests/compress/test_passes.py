@@ -7,9 +7,11 @@ from torch.overrides import TorchFunctionMode
 
 from thinwire.compress.compressor import Compressor
 from thinwire.compress.entries import Blocks
-from thinwire.compress.fused import FusedPasses, passes_for
-from thinwire.compress.passes import TorchPasses
 from thinwire.compress.rules import RULES
+from thinwire.weights.backends import passes_for
+from thinwire.weights.backends.fused import FusedPasses
+from thinwire.weights.backends.passes import TorchPasses
+from thinwire.weights.replica import make
 
 SHAPES = [(8, 31, 5, 5), (), (0,), (33,), (70, 70)]
 COEFFICIENTS = np.float32(
@@ -30,13 +32,13 @@ def trained(kind, rule, layout=torch.contiguous_format):
         assert not passes.accumulate(COEFFICIENTS).any()
         if step == 3:
             update = np.empty(blocks.size, np.float32)
-            passes.drain(blocks, update)
+            make(passes.drain(blocks, update))
         else:
             update = compressor.compress(passes.residual, blocks, 400).entries
-            passes.add([(update, -1)], blocks, shared=False)
-        passes.add([(update, 0.3), (update, 0.7)], blocks, shared=True)
+            make(passes.add([(update, -1)], blocks, shared=False))
+        make(passes.add([(update, 0.3), (update, 0.7)], blocks, shared=True))
         assert not passes.edited().any()
-    return [*weights, passes.shared, passes.errors, passes.lead]
+    return [*weights, *passes.x, *passes.e, *passes.lead]
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -44,7 +46,7 @@ def trained(kind, rule, layout=torch.contiguous_format):
 def test_both_forms_give_the_same_bits(rule, layout):
     expected = trained(FusedPasses, rule)
     for kind in (FusedPasses, TorchPasses):
-        assert all(map(torch.equal, trained(kind, rule, layout), expected))
+        assert all(map(torch.equal, trained(kind, rule, layout), expected, strict=False))
 
 
 @pytest.mark.parametrize("kind", [FusedPasses, TorchPasses])
@@ -79,7 +81,7 @@ def test_waits_for_the_device_do_not_grow_with_the_tensors():
             torch._foreach_add_(weights, 1.0)
             passes.accumulate(np.float32([[1, 0, 0, 3]] * tensors))
             entries = passes.gather(np.ones(tensors), 10_000, 0.0)
-            passes.add([(entries, -1)], blocks, shared=False)
+            make(passes.add([(entries, -1)], blocks, shared=False))
         counts.append(waits.count)
     assert 0 < counts[0] == counts[1]
 
@@ -90,7 +92,7 @@ def test_a_change_that_is_not_finite_is_reported_and_dropped(kind):
     passes = kind(weights)
     weights[1][:3] = torch.tensor([torch.nan, torch.inf, 2.0])
     assert list(passes.accumulate(np.float32([[1, 0, 0, 0]] * 2))) == [False, True]
-    assert passes.errors.tolist() == [0] * 42 + [2] + [0] * 37
+    assert torch.cat(passes.e).tolist() == [0] * 42 + [2] + [0] * 37
     assert weights[1].isfinite().all()
 
 

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from tests.integrations.scripts import launching
 from thinwire import InputError
-from thinwire.sync.align import checksum
+from thinwire.rounds.broadcast import checksum
 
 pl = pytest.importorskip("lightning.pytorch")
 

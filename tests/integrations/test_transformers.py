@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.integrations.scripts import launching
-from thinwire.sync.align import checksum
+from thinwire.rounds.broadcast import checksum
 
 if not (find_spec("transformers") and find_spec("accelerate")):  # Importing them takes seconds.
     pytest.skip("needs the transformers extra", allow_module_level=True)

@@ -11,7 +11,7 @@ from unittest import mock
 import thinwire
 from tests.loops import fit, flat, loss_of, mlp, sgd
 from thinwire.lab.train import interface_bytes
-from thinwire.sync.survey import survey
+from thinwire.rounds.probe import survey
 
 RANK = int(os.environ["RANK"])
 NOWHERE = {"THINWIRE_ADDRESS": "127.0.0.1:1"}  # Whoever dials it is refused by its own host.

@@ -11,7 +11,7 @@ from tests.loops import agreed, dense, flat, mlp, noise, push, sgd, trained
 from thinwire.compress.entries import Blocks, Entries
 from thinwire.compress.quantise import quantise
 from thinwire.lab.simulate import simulate
-from thinwire.sync import filters
+from thinwire.weights import corrections
 
 
 @pytest.mark.parametrize("workers", [2, 4])
@@ -47,8 +47,8 @@ def test_all_that_was_sent_ahead_is_taken_back():
 )
 def test_a_rank_sees_about_its_share_of_its_residual(share, alpha):
     known, unknown = sgd(mlp()), torch.optim.Adadelta(mlp().parameters())
-    assert filters.view_share(share, [known]) == alpha
-    assert filters.view_share(share, [known, unknown]) == 0.5
+    assert corrections.view_share(share, [known]) == alpha
+    assert corrections.view_share(share, [known, unknown]) == 0.5
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
@@ -57,5 +57,5 @@ def test_an_overshoot_still_shrinks_the_residual(seed, ratio, tail):
     random = np.random.default_rng(seed)
     value = np.float32((1 + random.exponential(tail, 50)) * random.choice([-1, 1], 50))
     entries = Entries(np.array([0]), np.array([0, 50]), np.arange(0, 5000, 100, np.int32), value)
-    sent = quantise(entries, np.ones(1), Blocks.whole([5000]), filters.overshoot(ratio)).entries
+    sent = quantise(entries, np.ones(1), Blocks.whole([5000]), corrections.overshoot(ratio)).entries
     assert np.square(value - sent.value).sum() < 0.4 * np.square(value).sum()

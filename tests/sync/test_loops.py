@@ -304,7 +304,7 @@ def test_drift_is_caught():
         model = mlp(width=4)
         optimizer = sgd(model)
         with me.attach(model, optimizer, ratio=5) as sync:
-            sync._replica.passes.shared[0] += 1e-6 * (me.rank == 2)
+            sync._replica.x[0][0, 0] += 1e-6 * (me.rank == 2)
             fit(model, optimizer, me.rank, 110)
 
     assert all("shared weights of rank 2 differ" in text for text in errors_of(3, script))
@@ -395,5 +395,5 @@ def test_any_other_difference_is_named_on_every_rank(change, named):
 
 def test_another_version_is_named(monkeypatch):
     versions = iter(["0.1.0", "9.9.9"])
-    monkeypatch.setattr("thinwire.sync.startup.version", lambda _: next(versions))
+    monkeypatch.setattr("thinwire.rounds.start.version", lambda _: next(versions))
     assert all("9.9.9" in text for text in errors_of(2, trained()))

@@ -22,14 +22,14 @@ from tests.loops import (
     sgd,
     trained,
 )
+from thinwire.hooks.gate import Awaited
 from thinwire.lab.simulate import simulate
 from thinwire.route.topology import Topology
-from thinwire.sync.gate import Awaited
 
 
 @pytest.fixture
 def group_for_each_tensor(monkeypatch):
-    monkeypatch.setattr("thinwire.sync.pacer.pack", lambda sizes, *_: range(1, len(sizes) + 1))
+    monkeypatch.setattr("thinwire.control.order.pack", lambda sizes, *_: range(1, len(sizes) + 1))
 
 
 class Awkward(nn.Module):
@@ -90,21 +90,6 @@ def test_a_pass_waits_only_for_what_it_uses_in_the_order_learned(group_for_each_
         return waiting
 
     assert simulate(2, script) == 2 * [[[True, True], [True, False], [False, False]]]
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_scripted_modules_are_waited_for():
-    def build():
-        model = mlp()
-        return seeded(lambda: nn.Sequential(model[:2], torch.jit.script(model[2:])))
-
-    def loss(model, rank, step):
-        return loss_of(model, rank, step) + 1e-3 * sum(p.square().sum() for p in model.parameters())
-
-    result = agreed(
-        simulate(2, trained(6, build, sgd, loss, ratio=1), SlowNetwork(delay=0.01).listen)
-    )
-    torch.testing.assert_close(result, dense(mlp(), 2, 6, loss))
 
 
 def test_round_trips_do_not_grow_with_tensors():

@@ -7,7 +7,7 @@ import thinwire
 from tests.loops import CutNetwork, agreed, dense, fit, flat, mlp, push, sgd, trained
 from thinwire.lab.simulate import simulate
 from thinwire.net import rendezvous
-from thinwire.net.seat import Seat
+from thinwire.net.environment import Rendezvous
 from thinwire.route.topology import Link, Node, Topology
 from thinwire.sync.state import owed
 
@@ -132,8 +132,8 @@ def test_a_rank_that_no_one_can_reach_is_named_before_training(short_dial):
 def test_a_relay_on_standby_learns_whether_the_run_needs_it(relays, expected):
     store = torch.distributed.HashStore()
     with pytest.raises(thinwire.PeerLost):
-        rendezvous.meet(Seat(store, 0, 2), relays, 0.001, 1, False)
-    assert rendezvous.invited(Seat(store, None, 0, "r")) is expected
+        rendezvous.meet(Rendezvous(store, 0, 2), relays, 0.001, 1, False)
+    assert rendezvous.invited(Rendezvous(store, None, 0, "r")) is expected
 
 
 def test_a_topology_of_another_size_is_refused():

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from tests.loops import SlowNetwork, fit, mlp, push, sgd
+from thinwire.control.ceilings import ceiling_at, tuned_ceilings
+from thinwire.control.ratio import LATE_FROM, Throttle
 from thinwire.lab.simulate import simulate
 from thinwire.net.stopwatch import Stopwatch
+from thinwire.rounds.config import Agenda
 from thinwire.route.topology import Topology
-from thinwire.sync.agenda import Agenda
-from thinwire.sync.ceilings import ceiling_at, tuned_ceilings
 from thinwire.sync.options import Options
-from thinwire.sync.throttle import LATE_FROM, Throttle
 
 DENSE, STEP = 4_000_000, 0.1
 
@@ -25,7 +25,7 @@ class Run:
     node, workers = 0, 2
 
     def __init__(self, rate, burst=0, coding=lambda ratio: 0.0, delay=0.0, **options):
-        routes = SimpleNamespace(byte_seconds=1 / rate, lossless_seconds=DENSE / rate)
+        routes = SimpleNamespace(byte_seconds=1 / rate, lossless_byte_seconds=1 / rate)
         routes.hops, routes.pattern = [(0, 1, rate, delay)], "multicast"
         self.agenda = Agenda(routes, 1000.0, "", 1)
         self.agenda.sizes = np.array([DENSE // 4])

@@ -20,9 +20,9 @@ def probe(
     insecure: Insecure = False,
 ) -> None:
     """Measure the links between hosts. Start it on each of them with torchrun."""
-    from thinwire.net.seat import place
+    from thinwire.net.environment import place
+    from thinwire.rounds.probe import survey
     from thinwire.route.units import format_rate
-    from thinwire.sync.survey import survey
 
     rank, workers = place()
     if workers < 2:
@@ -58,6 +58,6 @@ def relay(
     """Be a relay or a server of one run. Set THINWIRE_NODE, MASTER_ADDR and MASTER_PORT."""
     if standby:  # PyTorch would print a stack when the store of a run that never attached closes.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from thinwire.sync.relay import serve, stand_by
+    from thinwire.rounds.relay import serve, stand_by
 
     (stand_by if standby else serve)(timeout, insecure)

@@ -1,7 +1,5 @@
 """`thinwire plan`: the routes for a topology file, beside the usual alternatives."""
 
-from __future__ import annotations
-
 import json
 from itertools import accumulate, pairwise
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Holds a rule to a byte budget, by searching for its level on real encoded sizes."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

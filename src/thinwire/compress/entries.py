@@ -1,7 +1,5 @@
 """The two ways to name some of a model's weights: by range, and one by one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

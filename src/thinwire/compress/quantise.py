@@ -4,8 +4,6 @@ An entry becomes ±(base + level·step). Each run has its own base, the mean mag
 levels only where they remove more error than the same bits would if spent on more entries.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What a rule may ask of the values that are waiting to be sent, and those values on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Rules choose which entries to send. Each has one knob, `level`: the higher, the fewer."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable

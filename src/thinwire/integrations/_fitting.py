@@ -1,7 +1,5 @@
 """What the integrations do alike to make room in a framework."""
 
-from __future__ import annotations
-
 import warnings
 from contextlib import ExitStack
 from typing import Any

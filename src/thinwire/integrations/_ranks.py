@@ -5,8 +5,6 @@ also has a residual, moments and buffers of its own, which stay on its own disk.
 has the checksum of the weights that it goes with, so one from another save is never loaded.
 """
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Sequence
@@ -21,8 +19,8 @@ from fsspec.implementations.local import LocalFileSystem
 from torch.optim import Optimizer
 
 from thinwire.errors import InputError
-from thinwire.sync import plain
-from thinwire.sync.align import checksum
+from thinwire.rounds.broadcast import checksum
+from thinwire.sync import serialization
 from thinwire.sync.base import Sync, tensors_of
 from thinwire.sync.checkpoint import save_atomically
 
@@ -95,7 +93,7 @@ class RankFiles:
     def _moments(self) -> list[Any]:
         states = [optimizer.state_dict()["state"] for optimizer in self._optimizers]
         try:
-            return plain.checked(states, "the optimizer's state")
+            return serialization.checked(states, "the optimizer's state")
         except InputError as error:
             warnings.warn(f"{error}. Every rank will resume from rank 0's.", stacklevel=2)
             return []

@@ -1,7 +1,5 @@
 """thinwire in a loop that uses Hugging Face Accelerate."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path

@@ -1,7 +1,5 @@
 """thinwire in Lightning, whether it is imported as `lightning` or as `pytorch_lightning`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,7 +15,7 @@ from thinwire.errors import InputError
 from thinwire.integrations import _fitting
 from thinwire.integrations._ranks import RankFiles
 from thinwire.integrations.tensorboard import scalars
-from thinwire.sync.align import checksum
+from thinwire.rounds.broadcast import checksum
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync, tensors_of
 from thinwire.sync.options import Options

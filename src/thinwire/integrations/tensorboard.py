@@ -1,7 +1,5 @@
 """A rank's measurements as named numbers, for TensorBoard and for the frameworks' loggers."""
 
-from __future__ import annotations
-
 import math
 from typing import TYPE_CHECKING
 

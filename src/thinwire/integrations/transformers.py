@@ -1,7 +1,5 @@
 """thinwire in the Hugging Face Trainer."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from collections.abc import Callable
@@ -14,12 +12,12 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from thinwire.errors import ThinwireError
+from thinwire.hooks.modules import unwrap_model
 from thinwire.integrations import _fitting
 from thinwire.integrations._ranks import RankFiles
 from thinwire.integrations.tensorboard import scalars
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
-from thinwire.sync.hooks import unwrap_model
 from thinwire.sync.options import Options
 
 

@@ -1,7 +1,5 @@
 """Trains one network twice on the same slow links: with dense DDP, and with thinwire."""
 
-from __future__ import annotations
-
 import json
 import sys
 from pathlib import Path

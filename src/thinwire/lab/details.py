@@ -1,7 +1,5 @@
 """What a run records of its last step, for `thinwire report`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 

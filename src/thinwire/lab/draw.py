@@ -1,7 +1,5 @@
 """Pictures of a plan: the load on the whole network, and then its largest trees one by one."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from itertools import pairwise

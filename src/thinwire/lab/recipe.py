@@ -1,7 +1,5 @@
 """How the lab trains and scores a classifier, whatever keeps the ranks in step."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What one `thinwire train` run does, and the folder in which it keeps its record."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Runs the real exchange with each rank as a thread of this process, over queues in memory."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +10,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from thinwire.net.seat import Seat
+from thinwire.net.environment import Rendezvous
 from thinwire.net.transport import Endpoint, MemoryNetwork, Transport
+from thinwire.rounds.relay import serve
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
 from thinwire.sync.register import hook_into
-from thinwire.sync.relay import serve
 from thinwire.sync.updates import UpdateSync
 
 T = TypeVar("T")
@@ -30,7 +28,7 @@ class Rank:
 
     rank: int
     world_size: int
-    _seat: Callable[[int, int], Seat]
+    _rendezvous: Callable[[int, int], Rendezvous]
     barrier: threading.Barrier
     syncs: list[Sync] = field(default_factory=list)
 
@@ -39,18 +37,18 @@ class Rank:
     ) -> Sync:
         """As `thinwire.attach`."""
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        seat = self._seat(self.rank, len(self.syncs))
-        self.syncs.append(UpdateSync(model, optimizers, Options.of(options), seat))
+        rendezvous = self._rendezvous(self.rank, len(self.syncs))
+        self.syncs.append(UpdateSync(model, optimizers, Options.of(options), rendezvous))
         return self.syncs[-1]
 
     def register(self, ddp: nn.parallel.DistributedDataParallel, **options: Any) -> Sync:
         """As `thinwire.register`."""
-        seat = self._seat(self.rank, len(self.syncs))
-        self.syncs.append(hook_into(ddp, Options.of(options), seat))
+        rendezvous = self._rendezvous(self.rank, len(self.syncs))
+        self.syncs.append(hook_into(ddp, Options.of(options), rendezvous))
         return self.syncs[-1]
 
 
-def simulate(
+def simulate[T](
     workers: int,
     script: Callable[[Rank], T],
     listen: Listen | None = None,
@@ -64,13 +62,13 @@ def simulate(
     store, barrier = dist.HashStore(), threading.Barrier(workers, timeout=60)
     networks: dict[int, MemoryNetwork] = {}
 
-    def seat(rank: int | None, meeting: int, name: str = "") -> Seat:
+    def rendezvous(rank: int | None, meeting: int, name: str = "") -> Rendezvous:
         network = networks.setdefault(meeting, MemoryNetwork())
         board = dist.PrefixStore(str(meeting), store)
-        return Seat(board, rank, workers, name, listen=listen or network.listen)
+        return Rendezvous(board, rank, workers, name, listen=listen or network.listen)
 
     def run(number: int) -> T:
-        rank = Rank(number, workers, seat, barrier)
+        rank = Rank(number, workers, rendezvous, barrier)
         try:
             result = script(rank)
         except BaseException as error:
@@ -82,7 +80,7 @@ def simulate(
         return result
 
     with ThreadPoolExecutor(workers + len(relays)) as pool:
-        served = [pool.submit(serve, seat=seat(None, 0, name)) for name in relays]
+        served = [pool.submit(serve, rendezvous=rendezvous(None, 0, name)) for name in relays]
         futures = [pool.submit(run, number) for number in range(workers)]
     if keep_errors:
         return [future.exception() or future.result() for future in futures]

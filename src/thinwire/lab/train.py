@@ -1,7 +1,5 @@
 """One rank of `thinwire train`."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -18,14 +16,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError, ThinwireError
+from thinwire.hooks.modules import keep_buffers_local
 from thinwire.lab.details import details
 from thinwire.lab.recipe import Recipe, load_data
 from thinwire.lab.settings import RunFolder, Settings
-from thinwire.net.seat import place
+from thinwire.net.environment import place
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_checkpoint, save_atomically, save_checkpoint
-from thinwire.sync.hooks import keep_buffers_local
 from thinwire.sync.joined import Joined
 from thinwire.sync.options import Options
 

@@ -1,7 +1,5 @@
 """Exchanges that all members make at the same point, for starting and ending a run."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any

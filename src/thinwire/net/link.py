@@ -4,8 +4,6 @@ A reconnection loses whatever was in flight. So frames are numbered, and kept un
 acknowledged; a receiver that sees a gap asks for everything from there on again.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 import struct

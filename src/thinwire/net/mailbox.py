@@ -1,7 +1,5 @@
 """Where messages wait for the training thread, and where it learns that they will not come."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """One node's place in a run: a thread that sends, forwards and receives, and watches the peers."""
 
-from __future__ import annotations
-
 import json
 import math
 import threading

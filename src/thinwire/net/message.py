@@ -1,7 +1,5 @@
 """Messages between any two nodes, and the pieces in which they travel."""
 
-from __future__ import annotations
-
 import struct
 from enum import IntEnum
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Measures the links: pair by pair, and then all at once to find the capacity that they share."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 The store is neither private nor authenticated, so it carries only addresses and digests.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import secrets
@@ -14,9 +12,9 @@ from contextlib import suppress
 from typing import Any
 
 from thinwire.errors import InputError, PeerLost, ThinwireError
+from thinwire.net.environment import ARRIVAL, Rendezvous
 from thinwire.net.mesh import Mesh
 from thinwire.net.routing import Routing, next_hops
-from thinwire.net.seat import ARRIVAL, Seat
 from thinwire.net.transport import Endpoint
 from thinwire.net.trust import derive, require_key
 from thinwire.net.zeromq import is_loopback
@@ -28,34 +26,42 @@ Card = dict[str, Any]
 
 
 def meet(
-    seat: Seat, relays: Sequence[str], timeout: float, stall_timeout: float, insecure: bool
+    rendezvous: Rendezvous,
+    relays: Sequence[str],
+    timeout: float,
+    stall_timeout: float,
+    insecure: bool,
 ) -> tuple[Mesh, list[str]]:
     """A connected mesh, and each node's THINWIRE_NODE. Rank 0's `relays` are waited for too."""
     try:
-        board = _Board(seat, relays, ARRIVAL * timeout)
+        board = _Board(rendezvous, relays, ARRIVAL * timeout)
         local = len({card["machine"] for card in board.cards}) == 1
         try:
             _check(board)
             if not local:
-                require_key(seat.key, insecure)
+                require_key(rendezvous.key, insecure)
         except ThinwireError:
             # Rank 0 may serve the store, so it stays until all have read what it has.
             with suppress(ThinwireError, RuntimeError):
                 board.gather("refused", None, seconds=2.0)
             raise
-        host = "127.0.0.1" if local else seat.host
-        transport = seat.listen(Endpoint(board.node, board.run, seat.key, host, local, timeout))
+        host = "127.0.0.1" if local else rendezvous.host
+        transport = rendezvous.listen(
+            Endpoint(board.node, board.run, rendezvous.key, host, local, timeout)
+        )
         try:
             for peer, address in enumerate(board.gather("address", transport.address)):
                 if peer != board.node:
-                    transport.dial(peer, seat.master * address.startswith(":") + address)
+                    transport.dial(peer, rendezvous.master * address.startswith(":") + address)
         except BaseException:
             transport.close()
             raise
         mesh = Mesh(board.node, board.labels, board.workers, transport, timeout, stall_timeout)
         mesh.on_loopback = local
         try:
-            _connect(mesh, board, "" if local or not is_loopback(seat.master) else _LOOPBACK_HINT)
+            _connect(
+                mesh, board, "" if local or not is_loopback(rendezvous.master) else _LOOPBACK_HINT
+            )
         except BaseException:
             mesh.abort(PeerLost(mesh.node, f"{board.labels[mesh.node]} could not start"))
             mesh.close(0)
@@ -66,10 +72,10 @@ def meet(
     return mesh, [card["name"] for card in board.cards]
 
 
-def invited(seat: Seat) -> bool:
+def invited(rendezvous: Rendezvous) -> bool:
     """Wait for rank 0's card, and say whether its topology has this relay."""
     try:
-        return seat.name in json.loads(seat.store.get("card/rank 0"))["relays"]
+        return rendezvous.name in json.loads(rendezvous.store.get("card/rank 0"))["relays"]
     except RuntimeError:  # The store has gone, with a run that never attached.
         return False
 
@@ -85,25 +91,27 @@ class _Board:
     new, so that digest is too, and so is every signature under it.
     """
 
-    def __init__(self, seat: Seat, relays: Sequence[str], seconds: float) -> None:
-        self._store, self._seconds = seat.store, seconds
+    def __init__(self, rendezvous: Rendezvous, relays: Sequence[str], seconds: float) -> None:
+        self._store, self._seconds = rendezvous.store, seconds
         nonce = secrets.token_bytes(16)
         card = {
             "protocol": PROTOCOL,
             "nonce": nonce.hex(),
-            "machine": hashlib.sha256(seat.machine.encode()).hexdigest()[:16],
-            "key": seat.key and derive(seat.key, b"fingerprint").hex()[:16],
-            "name": seat.name,
-            "workers": seat.workers,
+            "machine": hashlib.sha256(rendezvous.machine.encode()).hexdigest()[:16],
+            "key": rendezvous.key and derive(rendezvous.key, b"fingerprint").hex()[:16],
+            "name": rendezvous.name,
+            "workers": rendezvous.workers,
             "relays": list(relays),
         }
-        me = f"relay {seat.name!r}" if seat.rank is None else f"rank {seat.rank}"
+        me = f"relay {rendezvous.name!r}" if rendezvous.rank is None else f"rank {rendezvous.rank}"
         self._store.set(f"card/{me}", json.dumps(card))
         self.labels = ["rank 0"]
         deadline = time.monotonic() + seconds
         while True:
             (first,) = self._read(["card/rank 0"], deadline)
-            self.workers = seat.workers or first["workers"]  # Rank 0's card may be an old one.
+            self.workers = (
+                rendezvous.workers or first["workers"]
+            )  # Rank 0's card may be an old one.
             self.labels = [f"rank {rank}" for rank in range(self.workers)]
             self.labels += [f"relay {name!r}" for name in first["relays"]]
             if me not in self.labels:

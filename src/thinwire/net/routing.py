@@ -1,7 +1,5 @@
 """Where one node sends each piece next."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ The peer's network thread acknowledges at once, so a device that computes slowly
 and no two clocks need agree.
 """
 
-from __future__ import annotations
-
 from collections import deque
 
 

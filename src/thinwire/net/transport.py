@@ -1,7 +1,5 @@
 """What carries frames between two nodes, and a form of it in memory for tests and simulation."""
 
-from __future__ import annotations
-
 import queue
 from dataclasses import dataclass
 from typing import Protocol

@@ -4,8 +4,6 @@ A pair that is connected both ways uses the connection that its lower node diall
 that can only dial out takes part like any other.
 """
 
-from __future__ import annotations
-
 import os
 import socket
 import struct

@@ -30,7 +30,7 @@ class _Stop:
     share: float
     inputs: int = 0
     sums: bool = False
-    onward: list["_Stop"] = field(default_factory=list)
+    onward: list[_Stop] = field(default_factory=list)
     slowness: float = 0.0  # seconds a byte, summed over the slowest path that leads here
     slowest: float = 0.0  # that path's slowest hop
 

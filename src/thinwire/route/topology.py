@@ -1,7 +1,5 @@
 """A network: its nodes, its directed links, and the capacities that links share."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import Counter

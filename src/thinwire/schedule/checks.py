@@ -10,6 +10,6 @@ def amount(value: float, what: str) -> float:
     try:
         if 0 <= value < math.inf:
             return float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise InputError(f"{what} must be a finite number, 0 or more, not {value!r}")

@@ -41,7 +41,7 @@ class Waits:
     source: Indices
 
     @classmethod
-    def of(cls, graph: Graph) -> "Waits":
+    def of(cls, graph: Graph) -> Waits:
         jobs: dict[int, float] = {}
         for op, mask in zip(graph.ops, graph.masks, strict=True):
             if mask:

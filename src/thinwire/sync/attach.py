@@ -1,7 +1,5 @@
 """The way in for a training loop."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +7,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire.errors import InputError
-from thinwire.net.seat import find_seat, place
-from thinwire.sync import stepping
+from thinwire.hooks import optimizers as stepping
+from thinwire.hooks.modules import unwrap_model
+from thinwire.net.environment import find_rendezvous, place
+from thinwire.rounds.metrics import Metrics
 from thinwire.sync.base import Sync
-from thinwire.sync.hooks import unwrap_model
-from thinwire.sync.ledger import Ledger
 from thinwire.sync.options import Options
-from thinwire.sync.trainees import Trainees
+from thinwire.sync.registry import Trainees
 from thinwire.sync.updates import UpdateSync
 
 
@@ -49,18 +47,20 @@ def attach(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **optio
     Trainees(unwrap_model(model)[0], optimizers, lambda _: True).at_start()
     if place()[1] == 1:
         return _Alone(unwrap_model(model)[0], optimizers)
-    return UpdateSync(model, optimizers, checked, find_seat(checked.timeout, checked.insecure))
+    return UpdateSync(
+        model, optimizers, checked, find_rendezvous(checked.timeout, checked.insecure)
+    )
 
 
 class _Alone(Sync):
     """Only counts the steps."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        super().__init__(model, Ledger())
+        super().__init__(model, Metrics())
         self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
 
     def _count(self, *_: Any) -> None:
-        self._ledger.steps += 1
+        self._metrics.steps += 1
 
     def finish(self) -> None:
         super().finish()

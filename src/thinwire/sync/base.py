@@ -1,7 +1,5 @@
 """The handle that `attach` and `register` return. By itself, it is that of a lone process."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,9 +10,9 @@ import torch
 from torch import nn
 
 from thinwire.net.collective import Group
+from thinwire.rounds.metrics import Metrics
 from thinwire.sync import state as saved
-from thinwire.sync.ledger import Ledger
-from thinwire.sync.replica import storage_of
+from thinwire.weights.replica import storage_of
 
 
 class Sync:
@@ -25,8 +23,8 @@ class Sync:
     finished: bool = False
     group: Group | None = None
 
-    def __init__(self, model: nn.Module, ledger: Ledger) -> None:
-        self.model, self._ledger = model, ledger
+    def __init__(self, model: nn.Module, metrics: Metrics) -> None:
+        self.model, self._metrics = model, metrics
         self.run = secrets.token_hex(4)
         """The same on all ranks, and new with each start."""
 
@@ -39,7 +37,7 @@ class Sync:
 
     def skip(self) -> None:
         """Say that this rank takes no optimizer step this time, while others may."""
-        self._ledger.steps += 1
+        self._metrics.steps += 1
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -48,12 +46,12 @@ class Sync:
 
     def stats(self, detail: bool = True) -> dict[str, Any]:
         """What this rank has measured. Without `detail`, only the totals, which is quicker."""
-        totals = self._ledger.summary() | {"bytes_sent": 0, "bytes_received": 0}
+        totals = self._metrics.summary() | {"bytes_sent": 0, "bytes_received": 0}
         return totals | ({"layers": {}, "schedule": []} if detail else {})
 
     def state_dict(self) -> saved.State:
         """This rank's part of a checkpoint, beside the model's and the optimizer's."""
-        return saved.empty(self.rank, self.world_size, 1.0, self._ledger.steps)
+        return saved.empty(self.rank, self.world_size, 1.0, self._metrics.steps)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a saved state, after loading the model's.
@@ -69,7 +67,7 @@ class Sync:
             for name, owed in saved.owed(each).items():
                 if name in parameters:
                     parameters[name] += owed.to(parameters[name])
-        self._ledger.steps = first["steps"]
+        self._metrics.steps = first["steps"]
 
     def _abandon(self, error: BaseException) -> None:
         """Tell the other ranks that this one has stopped, and remove the hooks."""

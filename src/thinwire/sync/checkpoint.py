@@ -1,7 +1,5 @@
 """Atomic checkpoints, a file for each rank, that resume on any number of ranks and disks."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thinwire.errors import InputError, ThinwireError
-from thinwire.sync import plain
+from thinwire.sync import serialization
 from thinwire.sync.base import Sync
 
 FORMAT = 1
@@ -47,7 +45,9 @@ def save_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> Pa
         "random": torch.get_rng_state(),
         "cuda_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
         "parts": {
-            name: plain.checked(part.state_dict() if hasattr(part, "state_dict") else part, name)
+            name: serialization.checked(
+                part.state_dict() if hasattr(part, "state_dict") else part, name
+            )
             for name, part in parts.items()
         },
     }
@@ -112,11 +112,13 @@ def load_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> di
         chain = [next(r for r, taken in enumerate(takers) if taken)]
         chain += [rank for rank, taken in enumerate(takers) if not taken]
         common = own and {
-            "model": plain.checked(own["model"], "the model") if sync.rank == chain[0] else None,
+            "model": serialization.checked(own["model"], "the model")
+            if sync.rank == chain[0]
+            else None,
             "sync": own["sync"] | {"tensors": {}, "merges": []},
             "parts": own["parts"],
         }
-        received = plain.pass_along(sync.group, chain, common)
+        received = serialization.pass_along(sync.group, chain, common)
         own = own or received
     assert own is not None
     if absent := [name for name in parts if name not in own["parts"]]:

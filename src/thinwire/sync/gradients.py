@@ -1,7 +1,5 @@
 """The `Sync` behind `register`: a round for each backward pass, on the gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,20 +12,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.compress.compressor import Compressor
 from thinwire.compress.part import Part
-from thinwire.compress.passes import LARGEST
 from thinwire.compress.quantise import Quantised
+from thinwire.control.buckets import MOST_LANES, Lane, backward_groups, lanes_of, rebalance
+from thinwire.control.ceilings import GRADIENT_CEILINGS
 from thinwire.errors import InputError, ThinwireError
-from thinwire.net.seat import Seat
+from thinwire.hooks.modules import keep_buffers_local
+from thinwire.net.environment import Rendezvous
+from thinwire.rounds.broadcast import checksum
+from thinwire.rounds.notes import Note, Notes, said
+from thinwire.rounds.round import CHECK_EVERY
 from thinwire.sync import state as saved
-from thinwire.sync.align import checksum
-from thinwire.sync.ceilings import GRADIENT_CEILINGS
-from thinwire.sync.hooks import keep_buffers_local
 from thinwire.sync.joined import Joined
-from thinwire.sync.lanes import MOST_LANES, Lane, backward_groups, lanes_of, rebalance
-from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
-from thinwire.sync.replica import Replica
-from thinwire.sync.rounds import CHECK_EVERY
+from thinwire.weights.backends.passes import LARGEST
+from thinwire.weights.replica import Replica
 
 _Bucket = tuple[torch.Tensor, list[int], list[torch.Tensor], Future[torch.Tensor]]
 
@@ -38,7 +36,11 @@ class GradientSync(Joined):
     _holds = "gradients"
 
     def __init__(
-        self, model: nn.Module, ddp: DistributedDataParallel, options: Options, seat: Seat
+        self,
+        model: nn.Module,
+        ddp: DistributedDataParallel,
+        options: Options,
+        rendezvous: Rendezvous,
     ) -> None:
         trained = {
             name: parameter
@@ -47,7 +49,7 @@ class GradientSync(Joined):
         }
         if complex_ones := [name for name, p in trained.items() if p.is_complex()]:
             raise InputError(f"{complex_ones[0]} is complex: use attach(), which can carry it")
-        super().__init__(model, trained, options, seat, GRADIENT_CEILINGS)
+        super().__init__(model, trained, options, rendezvous, GRADIENT_CEILINGS)
         keep_buffers_local(ddp, self._undo)
         self._number = {id(parameter): t for t, parameter in enumerate(trained.values())}
         self._layouts = [torch.empty_like(p, device="meta") for p in trained.values()]
@@ -78,7 +80,7 @@ class GradientSync(Joined):
         buffer = bucket.buffer()
         future: Future[torch.Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
         with self._rounds.failing_together(), torch.no_grad():
-            since = self._ledger.now()
+            since = self._metrics.now()
             if bucket.index() == 0:
                 self._begin()
             tensors, views = self._gradients(bucket)
@@ -93,7 +95,7 @@ class GradientSync(Joined):
                 bucket.is_last() or self._lanes[self._next_lane].tensors <= self._norms.keys()
             ):
                 self._send_lane()
-            self._ledger.spent("encode", since)
+            self._metrics.spent("encode", since)
             if bucket.is_last():
                 self._deliver()
         return future
@@ -112,8 +114,8 @@ class GradientSync(Joined):
     def _begin(self) -> None:
         if self._rounds.flight is not None:
             raise ThinwireError(f"a backward pass broke off on rank {self.rank}, in mid-round")
-        self._ledger.step_ended()
-        self._pacer.step_ended(self._steps_here, self._ledger)
+        self._metrics.step_ended()
+        self._pacer.step_ended(self._steps_here, self._metrics)
         self._lanes = lanes_of(self._rounds.begin().program, self._agenda.lossless)
         if not self._agenda.lossless:
             self._lanes = [*self._lanes[: MOST_LANES - 1], *_joined(self._lanes[MOST_LANES - 1 :])]
@@ -150,13 +152,13 @@ class GradientSync(Joined):
         return quantised
 
     def _deliver(self) -> None:
-        ledger, replica, flight = self._ledger, self._replica, self._rounds.flight
+        metrics, replica, flight = self._metrics, self._replica, self._rounds.flight
         assert flight is not None
         self._rounds.land()
-        ledger.steps += 1
+        metrics.steps += 1
         self._steps_here += 1
-        ledger.dense_bytes += 4 * replica.size
-        ledger.encoded_bytes += sum(map(len, flight.sent))
+        metrics.dense_bytes += 4 * replica.size
+        metrics.encoded_bytes += sum(map(len, flight.sent))
         if not self._agenda.lossless and len(self._budgets) == len(self._lanes):
             controllers = [c.controller for c in self._lane_compressors[: len(self._lanes)]]
             self._budgets = rebalance(self._budgets, controllers)
@@ -170,9 +172,9 @@ class GradientSync(Joined):
                 torch._foreach_copy_(views, means)
             future.set_result(result)
         self._buckets = []
-        replica.passes.shared.zero_()
+        torch._foreach_zero_(replica.x)
         if self._overflowed:  # The loss scale is about to change, and residuals have the old one.
-            replica.passes.errors.zero_()
+            torch._foreach_zero_(replica.e)
             self._rounds.exchange.merger.leftovers.clear()
 
     def _on_landed(self, notes: Notes) -> None:

@@ -1,12 +1,11 @@
 """What `attach` and `register` share: joining a run, reporting on it, and leaving it."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -15,23 +14,25 @@ import torch
 from torch import nn
 
 from thinwire.compress.compressor import Compressor, Controller
+from thinwire.control.ceilings import ceiling_at
+from thinwire.control.order import Pacer
+from thinwire.control.ratio import Throttle
+from thinwire.control.routes import Demand, choose_routes
 from thinwire.errors import InputError, ThinwireError
 from thinwire.net.collective import Group
-from thinwire.net.seat import Seat
+from thinwire.net.environment import Rendezvous
+from thinwire.rounds.broadcast import align, average, checksum, differences
+from thinwire.rounds.config import Agenda
+from thinwire.rounds.exchange import Exchange
+from thinwire.rounds.metrics import Metrics, write_timeline
+from thinwire.rounds.round import Rounds
+from thinwire.rounds.start import Request, as_failure, closing_on_error, join
 from thinwire.route.plan import PATTERNS, Plan
 from thinwire.route.topology import Topology
 from thinwire.sync import state as saved
-from thinwire.sync.agenda import Agenda
-from thinwire.sync.align import align, average, checksum, differences
 from thinwire.sync.base import Sync, tensors_of
-from thinwire.sync.ceilings import ceiling_at
-from thinwire.sync.ledger import Ledger, write_timeline
 from thinwire.sync.options import Options
-from thinwire.sync.pacer import Pacer
-from thinwire.sync.replica import Replica, storage_of
-from thinwire.sync.rounds import Rounds
-from thinwire.sync.startup import as_failure, closing_on_error, join
-from thinwire.sync.throttle import Throttle
+from thinwire.weights.replica import Replica, storage_of
 
 owners: dict[int, Joined] = {}
 """For each parameter's id, the `Sync` that is keeping it in step."""
@@ -48,12 +49,12 @@ class Joined(Sync):
         model: nn.Module,
         trained: Mapping[str, torch.Tensor],
         options: Options,
-        seat: Seat,
+        rendezvous: Rendezvous,
         ceilings: Mapping[str, float],
     ) -> None:
-        super().__init__(model, Ledger(options.timeline is not None))
-        assert seat.rank is not None
-        self.rank, self.world_size, self._options = seat.rank, seat.workers, options
+        super().__init__(model, Metrics(options.timeline is not None))
+        assert rendezvous.rank is not None
+        self.rank, self.world_size, self._options = rendezvous.rank, rendezvous.workers, options
         self._undo, self._trained = ExitStack(), dict(trained)
         self._spare: dict[str, torch.Tensor] = {}
         for owner in {owners[id(tensor)] for tensor in trained.values() if id(tensor) in owners}:
@@ -69,7 +70,24 @@ class Joined(Sync):
         fixed = None if isinstance(options.ratio, str) else float(options.ratio)
         highest = (fixed or ceiling_at(math.inf, ceilings[p], dense_bytes) for p in PATTERNS)
         ratios = (max(ratio / options.sync_every, 1.0) for ratio in highest)
-        exchange = join(seat, options, terms, dense_bytes, *ratios)
+        options.check_workers(rendezvous.workers)
+        demand = Demand(
+            dense_bytes, *ratios, options.pattern, options.adaptive, options.network is not None
+        )
+        start = join(
+            rendezvous,
+            Request(
+                options.terms() | terms,
+                float(options.weight),
+                options.timeout,
+                options.stall_timeout,
+                options.insecure,
+                options.network,
+                demand.probe_bytes,
+                partial(choose_routes, demand=demand),
+            ),
+        )
+        exchange = Exchange(start.mesh, start.network, start.routes, start.shares)
         self._mesh, safe = exchange.mesh, ceilings[exchange.routes.pattern]
         ceiling = ceiling_at(0, safe, dense_bytes)
         with closing_on_error(self._mesh):
@@ -81,7 +99,7 @@ class Joined(Sync):
             align(self.group, list(everything.values()))
             self._replica = self._make_replica(exchange.shares[self.rank])
             compressor = Compressor(options.chosen_rule, self.rank)
-            self._rounds = Rounds(self._replica, exchange, self._agenda, compressor, self._ledger)
+            self._rounds = Rounds(self._replica, exchange, self._agenda, compressor, self._metrics)
             self._throttle = None
             if options.adaptive:
                 self._throttle = Throttle(self._agenda, self._mesh, options, safe)
@@ -106,7 +124,7 @@ class Joined(Sync):
 
     def stats(self, detail: bool = True) -> dict[str, Any]:
         sent, received = self._mesh.traffic()
-        stats = self._ledger.summary() | {
+        stats = self._metrics.summary() | {
             "bytes_sent": sent,
             "bytes_received": received,
             "target_ratio": self._agenda.ratio,
@@ -114,7 +132,7 @@ class Joined(Sync):
             "pattern": self._agenda.pattern,
         }
         if detail:
-            stats |= {"layers": self._rounds.layers(), "schedule": self._ledger.overlaps()}
+            stats |= {"layers": self._rounds.layers(), "schedule": self._metrics.overlaps()}
         return stats
 
     def routes(self) -> tuple[Topology, Plan]:
@@ -127,7 +145,7 @@ class Joined(Sync):
 
     def state_dict(self) -> saved.State:
         share = self._rounds.exchange.shares[self.rank]
-        state = saved.empty(self.rank, self.world_size, share, self._ledger.steps)
+        state = saved.empty(self.rank, self.world_size, share, self._metrics.steps)
         state["holds"] = self._holds
         state["controllers"] = [saved.controller_state(c.controller) for c in self._compressors()]
         if not self.finished or self._rounds.failure:
@@ -146,7 +164,7 @@ class Joined(Sync):
             if each["holds"] != self._holds and each["tensors"]:
                 raise InputError("a state of attach() cannot go to register(), nor the reverse")
         self._spare = saved.restore(self._rounds, adopted)
-        self._ledger.steps = first["steps"]
+        self._metrics.steps = first["steps"]
         for compressor, values in zip(self._compressors(), first["controllers"], strict=False):
             compressor.controller = Controller(**values)
 
@@ -173,7 +191,7 @@ class Joined(Sync):
             average(group, [rest[n] for n in names], list(np.array(moved).T * shares))
         align(group, [*rest.values(), *self._trained.values()], source)
         if self._options.timeline is not None:
-            ranks = group.gather_bytes(self._ledger.timeline())
+            ranks = group.gather_bytes(self._metrics.timeline())
             if self.rank == 0:
                 self._undo.callback(write_timeline, self._options.timeline, ranks)
 

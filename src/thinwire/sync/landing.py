@@ -1,15 +1,13 @@
 """Applies the round in flight as late as it can: each transfer just before it is first needed."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from thinwire.control.order import Pacer
 from thinwire.errors import ThinwireError
-from thinwire.sync.gate import Gate
-from thinwire.sync.pacer import Pacer
-from thinwire.sync.rounds import Rounds
+from thinwire.hooks.gate import Gate
+from thinwire.rounds.round import Rounds
 
 _MOST_GATES = 256  # Closing and opening this many takes a few milliseconds.
 
@@ -64,5 +62,5 @@ class Landing:
         with self.working():
             ready = self._rounds.land(t)
             if self._timing:
-                self._pacer.first_uses[t] = self._rounds.ledger.clock()
+                self._pacer.first_uses[t] = self._rounds.metrics.clock()
             self.gate.open([t] if self._timing else [t, *ready])

@@ -1,7 +1,5 @@
 """The keywords of `attach` and `register`, checked before anything touches the network."""
 
-from __future__ import annotations
-
 import difflib
 import hashlib
 import math

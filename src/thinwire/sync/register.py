@@ -11,11 +11,11 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
-from thinwire.net.seat import Seat, find_seat
+from thinwire.hooks.modules import unwrap_model
+from thinwire.net.environment import Rendezvous, find_rendezvous
+from thinwire.rounds.metrics import Metrics
 from thinwire.sync.base import Sync
 from thinwire.sync.gradients import GradientSync
-from thinwire.sync.hooks import unwrap_model
-from thinwire.sync.ledger import Ledger
 from thinwire.sync.options import Options
 
 
@@ -34,13 +34,13 @@ def register(ddp_model: DistributedDataParallel, **options: Any) -> Sync:
     if ddp.process_group.size() != dist.get_world_size():
         raise InputError("register() needs a DDP model that spans all ranks")
     if dist.get_world_size() == 1:
-        return Sync(model, Ledger())
-    return hook_into(ddp, checked, find_seat(checked.timeout, checked.insecure))
+        return Sync(model, Metrics())
+    return hook_into(ddp, checked, find_rendezvous(checked.timeout, checked.insecure))
 
 
-def hook_into(ddp: DistributedDataParallel, options: Options, seat: Seat) -> Sync:
-    """`register`, for a rank that has its seat."""
-    sync = GradientSync(unwrap_model(ddp)[0], ddp, options, seat)
+def hook_into(ddp: DistributedDataParallel, options: Options, rendezvous: Rendezvous) -> Sync:
+    """`register`, for a rank that has its rendezvous."""
+    sync = GradientSync(unwrap_model(ddp)[0], ddp, options, rendezvous)
 
     def hook(_: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         if sync.finished:  # A hook cannot be removed.

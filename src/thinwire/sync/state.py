@@ -1,7 +1,5 @@
 """A rank's state as plain tensors and numbers, keyed by parameter name. See docs/formats.md."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -12,11 +10,11 @@ import torch
 from thinwire.compress.compressor import Controller
 from thinwire.compress.residual import HostResidual
 from thinwire.errors import InputError
-from thinwire.sync.align import checksum
-from thinwire.sync.merger import Leftover
-from thinwire.sync.program import Chunk, merge_program
-from thinwire.sync.replica import Replica
-from thinwire.sync.rounds import Rounds
+from thinwire.rounds.broadcast import checksum
+from thinwire.rounds.merge import Leftover
+from thinwire.rounds.round import Rounds
+from thinwire.rounds.transfers import Chunk, merge_program
+from thinwire.weights.replica import Replica
 
 FORMAT = 1
 
@@ -118,8 +116,8 @@ def restore(rounds: Rounds, states: Sequence[Mapping[str, Any]]) -> dict[str, to
     """Make these states' residuals this rank's. Returns those of tensors not being trained."""
     replica, mesh = rounds.replica, rounds.mesh
     share, leftovers = rounds.exchange.shares[mesh.node], rounds.exchange.merger.leftovers
-    replica.passes.errors.zero_()
-    replica.passes.lead.zero_()
+    torch._foreach_zero_(replica.e)
+    torch._foreach_zero_(replica.lead)
     leftovers.clear()
     chunks = {
         repr(_blocks(replica, transfer.chunk)): transfer.chunk

@@ -1,7 +1,5 @@
 """The `Sync` behind `attach`: a round for each optimizer step, applied before it is needed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,24 +11,25 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from thinwire.compress.passes import GAIN, KEEP, LEAD, PULL
 from thinwire.compress.rules import EntropyRule
+from thinwire.control.ceilings import PLAIN_CEILINGS, tuned_ceilings
+from thinwire.control.order import is_traced
 from thinwire.errors import ThinwireError
-from thinwire.net.seat import Seat
-from thinwire.sync import filters, stepping
+from thinwire.hooks import optimizers as stepping
+from thinwire.hooks.modules import StateHooks, silence, unwrap_model
+from thinwire.hooks.skips import Skips
+from thinwire.net.environment import Rendezvous
+from thinwire.rounds.broadcast import align
+from thinwire.rounds.finish import conclude
+from thinwire.rounds.notes import Note, Notes, said
 from thinwire.sync import state as saved
-from thinwire.sync.align import align
-from thinwire.sync.ceilings import PLAIN_CEILINGS, tuned_ceilings
-from thinwire.sync.ending import conclude
-from thinwire.sync.hooks import StateHooks, silence, unwrap_model
 from thinwire.sync.joined import Joined, owners
 from thinwire.sync.landing import Landing
-from thinwire.sync.notes import Note, Notes, said
 from thinwire.sync.options import Options
-from thinwire.sync.pacer import is_traced
-from thinwire.sync.replica import Replica, storage_of
-from thinwire.sync.skips import Skips
-from thinwire.sync.trainees import Trainees
+from thinwire.sync.registry import Trainees
+from thinwire.weights import corrections
+from thinwire.weights.backends.passes import GAIN, KEEP, LEAD, PULL
+from thinwire.weights.replica import Replica, storage_of
 
 _OFTEN = 2  # A tensor that was written before this many steps is taken to be under a constraint.
 
@@ -39,22 +38,26 @@ class UpdateSync(Joined):
     """Listens to the optimizers (`stepping.Listener`) and to the modules (`hooks.Keeper`)."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], options: Options, seat: Seat
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        options: Options,
+        rendezvous: Rendezvous,
     ) -> None:
         model, ddp = unwrap_model(model)
         self._trainees = Trainees(model, optimizers, lambda p: id(p) not in owners)
-        tuned = all(map(filters.is_known, optimizers)) and options.chosen_rule == EntropyRule()
+        tuned = all(map(corrections.is_known, optimizers)) and options.chosen_rule == EntropyRule()
         tuned &= options.sync_every == 1
-        ceilings = tuned_ceilings(seat.workers) if tuned else PLAIN_CEILINGS
-        super().__init__(model, self._trainees.at_start(), options, seat, ceilings)
-        self._landing, self._gain = Landing(self._rounds, self._pacer), filters.Gain()
+        ceilings = tuned_ceilings(rendezvous.workers) if tuned else PLAIN_CEILINGS
+        super().__init__(model, self._trainees.at_start(), options, rendezvous, ceilings)
+        self._landing, self._gain = Landing(self._rounds, self._pacer), corrections.Gain()
         self._gate, self._skips = self._landing.gate, Skips(self._skip, self._undo)
         self._state_hooks = StateHooks(self, self._undo)
         self._before: dict[str, torch.Tensor] = {}  # Newly trained tensors, before their step.
         self._loaded: set[int] = set()
         self._restored: Any = None
         self._note: Note = {}
-        self._calm = filters.Calm()
+        self._calm = corrections.Calm()
         self._steps_here, self._unchecked, self._showing_shared = 0, False, False
         self._late = self._may_be_late()
         self._rounds.on_landed = self._on_landed
@@ -72,12 +75,11 @@ class UpdateSync(Joined):
 
     def _make_replica(self, share: float) -> Replica:
         # Between rounds that are steps apart, a rank must go on from all of its own progress.
-        alpha = filters.view_share(share, self._trainees.optimizers)
+        alpha = corrections.view_share(share, self._trainees.optimizers)
         return Replica(self._trained, alpha if self._options.sync_every == 1 else 1.0)
 
     def _take_on(self, tensors: Mapping[str, Any]) -> None:
-        scripts = (m for m in self.model.modules() if isinstance(m, torch.jit.ScriptModule))
-        self._gate.extend(tensors.values(), {id(p) for m in scripts for p in m.parameters()})
+        self._gate.extend(tensors.values(), set())
         self._trainees.add(tensors.values())
         self._state_hooks.cover(self.model)
 
@@ -95,11 +97,11 @@ class UpdateSync(Joined):
     def after_step(self, optimizer: Optimizer) -> None:
         self._skips.stepped()
         with self._landing.working():
-            since = self._ledger.now()
+            since = self._metrics.now()
             self._replica.accumulate(self._coefficients(optimizer))
             self._calm.observe(self._replica.passes.persistence)
-            self._ledger.spent("encode", since)
-            step, agenda = self._ledger.steps, self._agenda
+            self._metrics.spent("encode", since)
+            step, agenda = self._metrics.steps, self._agenda
             size = 4 * self._replica.size / agenda.round_ratio
             if self._gains(optimizer) and self._gain.is_due(step, size):
                 self._note["signs"] = self._gain.sketch(self._trainees.parameters, step)
@@ -122,13 +124,13 @@ class UpdateSync(Joined):
             self._gate.audit()
             if not self._late:
                 self._landing.land()
-            self._ledger.step_ended()
-            self._pacer.step_ended(self._steps_here, self._ledger)
+            self._metrics.step_ended()
+            self._pacer.step_ended(self._steps_here, self._metrics)
             self._absorb()
             self._loaded, self._restored = set(), None
 
     def _absorb(self) -> None:
-        since, replica = self._ledger.now(), self._replica
+        since, replica = self._metrics.now(), self._replica
         addresses = [p.data_ptr() for p in self._gate.parameters]
         if addresses != replica.addresses:
             raise self._replaced(replica.names[np.not_equal(addresses, replica.addresses).argmax()])
@@ -136,7 +138,7 @@ class UpdateSync(Joined):
         if wrote and self._throttle and replica.sizes[replica.edits > 0].sum() > replica.size / 10:
             plain = PLAIN_CEILINGS[self._agenda.routes.pattern]
             self._throttle.safe = min(self._throttle.safe, plain)
-        self._ledger.spent("encode", since)
+        self._metrics.spent("encode", since)
 
     def _replaced(self, name: str) -> ThinwireError:
         return ThinwireError(
@@ -145,26 +147,26 @@ class UpdateSync(Joined):
         )
 
     def _gains(self, optimizer: Optimizer) -> bool:
-        return filters.normalises(optimizer) and self._options.sync_every == 1
+        return corrections.normalises(optimizer) and self._options.sync_every == 1
 
     def _coefficients(self, optimizer: Optimizer) -> np.ndarray:
         table, seen = self._replica.holding(), self._trainees.seen(optimizer)
         gain = self._gain.value(self._rounds.exchange.shares) if self._gains(optimizer) else 1.0
         ratio, parameters = self._agenda.round_ratio, self._trainees.parameters
         for group, rows in zip(optimizer.param_groups, seen.rows, strict=True):
-            lead = filters.lead(optimizer, group, ratio, self._calm.share, self._late)
+            lead = corrections.lead(optimizer, group, ratio, self._calm.share, self._late)
             table[rows, GAIN], table[rows, KEEP], table[rows, LEAD] = gain, 0, lead
-            if gain != 1 and (decay := filters.decay_rate(optimizer, group)):
+            if gain != 1 and (decay := corrections.decay_rate(optimizer, group)):
                 stepped = [t for t in rows.tolist() if parameters[t].grad is not None]
                 table[stepped, PULL] = (gain - 1) * decay
         table[self._replica.edits > 0, LEAD] = 0
         return table
 
     def _count_step(self, moved: bool) -> None:
-        ledger, every = self._ledger, self._options.sync_every
-        ledger.steps += 1
+        metrics, every = self._metrics, self._options.sync_every
+        metrics.steps += 1
         self._steps_here += 1
-        if ledger.steps % every == 0:
+        if metrics.steps % every == 0:
             self._landing.land()
             note, self._note, self._late = self._note, {}, self._may_be_late()
             note |= self._pacer.note(self._rounds.usage[1], self._gate.unproved, self._late)
@@ -173,8 +175,8 @@ class UpdateSync(Joined):
             if not moved and every > 1:
                 self._replica.accumulate(self._replica.holding())
             ratio = self._agenda.round_ratio if moved or every > 1 else None
-            ledger.encoded_bytes += self._rounds.send(ratio, note, self._unchecked, self._late)
-            ledger.dense_bytes += 4 * self._replica.size * every * (ratio is not None)
+            metrics.encoded_bytes += self._rounds.send(ratio, note, self._unchecked, self._late)
+            metrics.dense_bytes += 4 * self._replica.size * every * (ratio is not None)
             self._unchecked = False
             if self._before or not (self._options.schedule or self._late):
                 self._landing.land()
@@ -217,7 +219,7 @@ class UpdateSync(Joined):
         self._own(new)
         self._take_on(new)
         self._agenda.extend(replica.sizes)
-        self._ledger.encoded_bytes += self._rounds.send(self._agenda.round_ratio, {})
+        self._metrics.encoded_bytes += self._rounds.send(self._agenda.round_ratio, {})
         self._rounds.land()
 
     # Saving, loading and evaluating.
@@ -270,8 +272,8 @@ class UpdateSync(Joined):
                 self._absorb()
         super().load_state_dict(state)
         first = saved.sort_out(state, self.rank)[0]
-        self._gain = filters.Gain(**first["gain"])
-        self._calm = filters.Calm(**first.get("calm", {}))
+        self._gain = corrections.Gain(**first["gain"])
+        self._calm = corrections.Calm(**first.get("calm", {}))
         self._loaded, self._restored, self._unchecked = set(), state, True
 
     @contextmanager

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from thinwire.sync.align import checksum
-from thinwire.sync.gate import Awaited
+from thinwire.hooks.gate import Awaited
+from thinwire.rounds.broadcast import checksum
 
 RANK, FOLDER = int(os.environ.get("RANK", 0)), Path(sys.argv[1])
 OPTIONS = {"ratio": 100, "timeout": 30, "stall_timeout": 60}

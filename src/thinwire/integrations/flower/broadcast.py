@@ -1,7 +1,5 @@
 """The server's side of the model: its versions, its residual, and the way from any to the last."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 

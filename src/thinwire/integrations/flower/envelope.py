@@ -1,7 +1,5 @@
 """What stands in a Flower message in place of the model: one checked `ConfigRecord`."""
 
-from __future__ import annotations
-
 import zlib
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -56,7 +54,9 @@ def seal(content: RecordDict, envelope: Download | Upload, without: str) -> Reco
     return RecordDict({**{k: v for k, v in content.items() if k != without}, KEY: record})
 
 
-def unseal(content: RecordDict, kind: type[Envelope]) -> tuple[Envelope, RecordDict]:
+def unseal[Envelope: (Download, Upload)](
+    content: RecordDict, kind: type[Envelope]
+) -> tuple[Envelope, RecordDict]:
     """The envelope, and a copy of the rest of `content`."""
     if KEY not in content.config_records:
         raise FrameError("the message has no thinwire record: is ThinwireMod among the app's mods?")

@@ -1,7 +1,5 @@
 """The client's half: a mod that shows the app whole models and sends compressed updates."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flwr.app import Context, Message, MessageType, RecordDict

@@ -1,7 +1,5 @@
 """A model as both ends hold it: weights that move by coded updates, and arrays sent exactly."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a client remembers between messages: its copy of the model, and its residual."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 

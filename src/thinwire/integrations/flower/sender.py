@@ -1,7 +1,5 @@
 """One end's options, and the step from its residual to a message."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from numbers import Real

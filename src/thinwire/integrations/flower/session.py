@@ -1,7 +1,5 @@
 """The server's dealings with each node: what it holds, what it was asked, what it answered."""
 
-from __future__ import annotations
-
 import secrets
 from dataclasses import dataclass, replace
 from logging import WARNING

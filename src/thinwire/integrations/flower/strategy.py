@@ -1,7 +1,5 @@
 """The server's half: a wrapper that shows any averaging strategy whole models."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from logging import INFO
 from typing import Any

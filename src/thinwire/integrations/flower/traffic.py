@@ -1,7 +1,5 @@
 """Counts what crosses the links, for Flower's metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -56,7 +56,7 @@ class Layout:
     bundles: list[int]
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Layout":
+    def from_json(cls, fields: dict[str, Any]) -> Layout:
         routes = [Route(**route) for route in fields["routes"]]
         return cls(fields["rates"], fields["gates"], routes, fields["bundles"])
 

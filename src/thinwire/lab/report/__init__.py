@@ -1,7 +1,5 @@
 """One self-contained HTML page about some runs of `thinwire train`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The report's pictures, as data URLs. Run names stay out of them: the page has the legend."""
 
-from __future__ import annotations
-
 import base64
 import io
 import statistics

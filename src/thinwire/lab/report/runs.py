@@ -1,7 +1,5 @@
 """Reads a run folder, finished or not, and checks what is in it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -132,11 +130,11 @@ def _bytes(path: Path) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def _read[T: BaseModel](path: Path, kind: type[T]) -> T:
     return _parse(_bytes(path), kind, str(path))
 
 
-def _parse(data: bytes, kind: type[T], source: str) -> T:
+def _parse[T: BaseModel](data: bytes, kind: type[T], source: str) -> T:
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:

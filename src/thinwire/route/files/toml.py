@@ -1,7 +1,7 @@
 """Our own format, the only one that can describe shared limits."""
 
 import re
-import sys
+import tomllib
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,11 +9,6 @@ from thinwire.errors import InputError
 from thinwire.route.files.draft import MOST_LINKS, MOST_NODES, Draft, at, rate_of
 from thinwire.route.files.schema import validating
 from thinwire.route.topology import Edge, Limit, listing
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _MOST_LIMITS, _MOST_SHARED = 10_000, 2_000_000
 # The parser's time and memory grow with the square of the parts in a dotted key.

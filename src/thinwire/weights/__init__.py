@@ -1,0 +1,1 @@
+"""The replica: the shared weights, the residual and the lead behind a model's tensors."""
