@@ -1,78 +1,144 @@
-"""Where messages wait for the training thread, and where it learns that they will not come."""
+"""Where messages wait for the training thread, and where it learns that they will not come.
 
-import threading
+An exception or a signal may stop the training thread between any two lines, and a lock that it
+held would then stay held. So there is none: each change is one operation on a dict, and each wait
+has a queue of its own.
+"""
+
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from queue import Empty, SimpleQueue
 
 from thinwire.errors import PeerLost, ThinwireError
 from thinwire.net.message import Key, Kind, Message
 
 
 class Mailbox:
-    """Safe to share between threads."""
+    """The network thread puts messages in, and any other thread may wait for them."""
 
     def __init__(self, labels: Sequence[str], stall_timeout: float) -> None:
         self._labels, self._stall_timeout = labels, stall_timeout
-        self._changed = threading.Condition()
         self._messages: dict[Key, Message] = {}
-        self._wanted: set[Key] = set()
-        self.failure: ThinwireError | None = None
+        self._waiters: dict[SimpleQueue[None], frozenset[Key]] = {}
+        self._failures: list[ThinwireError] = []
+        self.released = 0
+        """Every worker has applied the rounds before this one."""
         self.progressed = time.monotonic()
         self.rounds = [0] * len(labels)
         """How many rounds each node is known to have begun."""
         self.left: dict[int, int | None] = {}
         """Nodes that have gone: the rounds that they completed, or None if they finished."""
 
+    @property
+    def failure(self) -> ThinwireError | None:
+        """What ended the run."""
+        return self._failures[0] if self._failures else None
+
     def put(self, message: Message) -> None:
-        with self._changed:
-            self._messages[message.key] = message
-            if message.key in self._wanted:
-                self._wanted.remove(message.key)
-                if not self._wanted:
-                    self._changed.notify_all()
+        key = message.key
+        self._messages[key] = message
+        for waiter, keys in self._waiters.copy().items():
+            if key in keys and self.has(keys):
+                self._waiters.pop(waiter, None)
+                waiter.put(None)
 
     def fail(self, error: ThinwireError) -> bool:
         """End every wait with this error, unless another came first."""
-        with self._changed:
-            first = self.failure is None
-            self.failure = self.failure or error
-            self._changed.notify_all()
-        return first
+        first = not self._failures
+        if first:
+            self._failures.append(error)
+        self._wake_all()
+        return first and self.failure is error
 
     def depart(self, node: int, rounds: int | None) -> None:
-        with self._changed:
-            self.left[node] = rounds
-            self._changed.notify_all()
+        self.left[node] = rounds
+        self._wake_all()
 
-    def has(self, keys: Sequence[Key]) -> bool:
-        return all(key in self._messages for key in keys)
+    def has(self, keys: Iterable[Key]) -> bool:
+        return all(map(self._messages.__contains__, keys))
+
+    def poll(self, keys: Sequence[Key], since: float, seconds: float) -> list[Message] | None:
+        """These messages, which are of one kind and round, if all come within `seconds`.
+
+        They stay in the mailbox. It raises if they never will come, or if nothing has arrived for
+        `stall_timeout`, counted from no earlier than `since` on `time.monotonic`'s clock.
+        """
+        deadline = time.monotonic() + seconds
+
+        def ready() -> bool:
+            return self.has(keys) or self._obstacle(keys[0]) is not None
+
+        while True:
+            # First, as a message can arrive just ahead of the news that no more will.
+            obstacle = self._obstacle(keys[0]) if keys else None
+            found = [message for message in map(self._messages.get, keys) if message]
+            if len(found) == len(keys):
+                return found
+            if keys[0].kind == Kind.ROUND and keys[0].round < self.released:
+                return None  # A signal handler has finished this round while we waited.
+            if obstacle is not None:
+                raise obstacle
+            now, stalls = time.monotonic(), max(since, self.progressed) + self._stall_timeout
+            if now >= stalls:
+                raise ThinwireError(self._stall_report())
+            if now >= deadline:
+                return None
+            self._sleep(ready, min(stalls, deadline) - now, keys)
 
     def take(self, keys: Sequence[Key]) -> list[Message]:
-        """Wait for all these messages, which are of one kind and round."""
-        with self._changed:
-            began = time.monotonic()
-            while missing := {key for key in keys if key not in self._messages}:
-                self._check(min(missing))
-                left = max(began, self.progressed) + self._stall_timeout - time.monotonic()
-                if left <= 0:
-                    raise ThinwireError(self._stall_report())
-                self._wanted = missing
-                self._changed.wait(min(left, 3600))
-            return [self._messages.pop(key) for key in keys]
+        """Wait for all these messages as `poll` does, and remove them."""
+        messages = self.poll(keys, time.monotonic(), math.inf)
+        assert messages is not None, "they were released"
+        self.discard(keys)
+        return messages
 
-    def wait_until(self, done: Callable[[], bool], seconds: float | None = None) -> None:
+    def discard(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._messages.pop(key, None)
+
+    def release(self, round: int) -> None:
+        """Forget the ROUND messages of the rounds before this one."""
+        self.released = max(self.released, round)
+        self.discard([k for k in self._messages.copy() if k.kind == Kind.ROUND and k.round < round])
+
+    def wait_until(self, done: Callable[[], bool], seconds: float = math.inf) -> None:
         """Wait until departures make `done` true, the run fails or time is up."""
-        with self._changed:
-            self._changed.wait_for(lambda: done() or self.failure is not None, seconds)
+        deadline = time.monotonic() + seconds
 
-    def _check(self, key: Key) -> None:
-        if self.failure is not None:
-            raise self.failure
-        for node, rounds in self.left.items():
+        def ready() -> bool:
+            return done() or self.failure is not None
+
+        while not ready() and (left := deadline - time.monotonic()) > 0:
+            self._sleep(ready, left)
+
+    def _sleep(self, ready: Callable[[], bool], seconds: float, keys: Sequence[Key] = ()) -> None:
+        """Until all `keys` are here or there is news. Whoever wakes a waiter also removes it."""
+        waiter: SimpleQueue[None] = SimpleQueue()
+        self._waiters[waiter] = frozenset(keys)
+        try:
+            if not ready():
+                waiter.get(timeout=min(seconds, 1.0))  # Windows runs no signal handler in a wait.
+        except Empty:
+            pass
+        finally:
+            self._waiters.pop(waiter, None)
+
+    def _wake_all(self) -> None:
+        for waiter in self._waiters.copy():
+            waiter.put(None)
+            self._waiters.pop(waiter, None)
+
+    def _obstacle(self, key: Key) -> ThinwireError | None:
+        """Why this message, if it is not here, will never be."""
+        if self._failures:
+            return self.failure
+        for node, rounds in self.left.copy().items():
             if rounds is not None and (key.kind != Kind.ROUND or key.round >= rounds):
-                raise PeerLost(
+                return PeerLost(
                     node, f"{self._labels[node]} left after {rounds} rounds, without finish()"
                 )
+        return None
 
     def _stall_report(self) -> str:
         places = (f"{who} at round {n}" for who, n in zip(self._labels, self.rounds, strict=True))

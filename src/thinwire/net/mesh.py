@@ -103,7 +103,8 @@ class Mesh:
     ) -> None:
         """Send to all workers, this one too.
 
-        Each (tree, end) of `cuts` carries the bytes from the last end to its own.
+        Each (tree, end) of `cuts` carries the bytes from the last end to its own. A call that is
+        cut short sends all or nothing, and a ROUND message that is spread again is sent only once.
         """
         rows, start = [], 0
         for tree, end in cuts:
@@ -114,6 +115,8 @@ class Mesh:
         turns.sort(key=lambda turn: turn[0])
 
         def work() -> None:
+            if self.mailbox.has([key]) or key.round < self.mailbox.released:
+                return
             for _, piece in turns:
                 self._branch(piece)
             if self.node < self.workers:

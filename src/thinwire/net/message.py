@@ -18,6 +18,7 @@ class Kind(IntEnum):
     PROBE = 4  # Asks for an ECHO once it has arrived.
     ECHO = 5
     NOTICE = 6  # A node has left, or the run has failed.
+    RESIDUAL = 7  # Asks a server for its merge residual, or is the reply.
 
 
 class Key(NamedTuple):
@@ -64,7 +65,7 @@ class Piece(NamedTuple):
         kind, origin, number, slot, mark, target, tree, *place = layout.unpack_from(frame)
         data = frame[layout.size :]
         offset, total = place or (0, len(data))
-        if kind & ~_IS_PART > Kind.NOTICE or offset + len(data) > total:
+        if kind & ~_IS_PART >= len(Kind) or offset + len(data) > total:
             raise FrameError("a piece has an unknown kind, or lies outside its message")
         key = Key(kind & ~_IS_PART, origin, number, slot)
         return cls(key, mark, target, tree, offset, total, data)
@@ -78,17 +79,16 @@ class Assembler:
     """Puts messages together. It holds only what has arrived, whatever size a piece claims."""
 
     def __init__(self) -> None:
-        self._partial: dict[Key, tuple[int, list[tuple[int, memoryview]]]] = {}
+        self._partial: dict[Key, tuple[int, dict[int, memoryview]]] = {}
 
     def add(self, piece: Piece) -> bytes | memoryview | None:
         """The whole message, if this was its last piece."""
         if len(piece.data) == piece.total:
             return piece.data
-        size, parts = self._partial.pop(piece.key, (0, []))
-        parts.append((piece.offset, piece.data))
-        size += len(piece.data)
+        size, parts = self._partial.pop(piece.key, (0, {}))
+        size += len(piece.data) - len(parts.get(piece.offset, b""))
+        parts[piece.offset] = piece.data
         if size < piece.total:
             self._partial[piece.key] = size, parts
             return None
-        parts.sort(key=lambda part: part[0])
-        return memoryview(bytearray().join(data for _, data in parts))
+        return memoryview(bytearray().join(parts[offset] for offset in sorted(parts)))

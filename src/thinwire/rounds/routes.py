@@ -52,6 +52,11 @@ class Routes:
     def merge_trees(self) -> range:
         return range(len(self.multicast.trees) if self.multicast else 0, len(self.trees))
 
+    @property
+    def latency(self) -> float:
+        """The longest delay of any link, in seconds."""
+        return max((hop[3] for hop in self.hops), default=0.0)
+
     def cuts(self, node: int, size: int) -> list[tuple[int, int]]:
         """How a worker's multicast message is shared among its trees: see `Mesh.spread`."""
         trees = self._trees_from[node]
