@@ -48,9 +48,11 @@ def sound_frames():
         quantised = Compressor(EntropyRule()).compress(residual, blocks, budget)
         message = wire.encode(quantised, blocks, blocks.tensor)
         frames += [(message, blocks)] * 3 + [(message, Blocks.whole([2**31 - 1] * 6))]
-    message, values = wire.dense_message(40)
-    values[:] = rng.normal(size=40)
-    for update, against in [*frames, (bytes(message), Blocks.whole([40])), (wire.EMPTY, blocks)]:
+    for dtype in (np.float32, np.float64):
+        (message, values), small = wire.dense_message(40, dtype), Blocks.whole([8, 0, 30, 2])
+        values[:] = rng.normal(size=40) * np.repeat([1, 1, 0, 1], small.hi)
+        frames += [(bytes(message), small), (bytes(wire.trimmed(message, small)), small)]
+    for update, against in [*frames, (wire.EMPTY, blocks)]:
         for notes in ({}, {}, {1: {"done": True}}):
             payload, mark = seal(update, notes, 1)
             piece = Piece(Key(0, 1, 7), mark, 0, 0, 0, len(payload), memoryview(payload))

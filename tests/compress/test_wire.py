@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,38 @@ def test_dense_messages_are_lossless():
     message, values = wire.dense_message(3)
     values[:] = 1e-45, -3.4e38, 1 / 3
     assert wire.decode(bytes(message), Blocks.whole([1, 2])).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_trimming_leaves_out_exactly_the_blocks_of_zeros(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        blocks = Blocks.whole(rng.integers(0, 9, rng.integers(1, 40)))
+        moved = rng.random(len(blocks)) < rng.choice([0, 0.5, 1])
+        message, values = wire.dense_message(blocks.size, dtype)
+        values[:] = 0
+        values[np.cumsum(blocks.hi)[moved & (blocks.hi > 0)] - 1] = np.finfo(dtype).tiny / 3
+        shorter = wire.trimmed(message, blocks)
+        decoded = wire.decode(bytes(shorter), blocks)
+        assert decoded.dtype == dtype and decoded.tobytes() == values.tobytes()
+        assert len(shorter) <= values.itemsize * blocks[moved].size + 8
+        assert (shorter is message) == (blocks[moved].size == blocks.size)
+    assert wire.trimmed(wire.EMPTY, BLOCKS) is wire.EMPTY
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "trim"),
+    [("float64", np.float64, False), ("trimmed", np.float32, True), ("both", np.float64, True)],
+)
+def test_dense_kinds_are_fixed_to_the_bit(name, dtype, trim):
+    stored = tomllib.loads(STORED.with_name("message-1-dense.toml").read_text())[name]
+    blocks, (message, values) = Blocks.whole([1, 2, 1]), wire.dense_message(4, dtype)
+    values[:] = 0.1, 0, 0, -2
+    assert bytes(wire.trimmed(message, blocks) if trim else message) == bytes.fromhex(stored)
+    assert wire.decode(bytes.fromhex(stored), blocks).tobytes() == values.tobytes()
+    for damaged in (stored[:-2], stored + "00", stored[:2], stored[:-4] + "ff7f"):
+        with pytest.raises(FrameError, match="damaged"):
+            wire.decode(bytes.fromhex(damaged), blocks)
 
 
 def test_the_empty_message_has_no_entries():

@@ -65,7 +65,7 @@ class Entries:
 
 
 Update = Entries | np.ndarray
-"""What a message decodes to: some entries, or every element of its blocks as float32."""
+"""What a message decodes to: some entries, or every element of its blocks."""
 
 
 def starts_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:

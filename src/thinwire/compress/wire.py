@@ -5,9 +5,10 @@ products alone, so it gives the same floats on any processor.
 """
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from thinwire.compress.bits import PADDING, fold, get, get_code, put, put_code, unfold
-from thinwire.compress.entries import Blocks, Entries, Update
+from thinwire.compress.entries import Blocks, Entries, Update, starts_of
 from thinwire.compress.native import helper, kernel
 from thinwire.compress.quantise import (
     BASE,
@@ -29,8 +30,9 @@ from thinwire.compress.quantise import (
 from thinwire.errors import FrameError
 
 VERSION = 1
-_SPARSE, _DENSE = VERSION << 4, VERSION << 4 | 1
-_DENSE_HEADER = 4  # Keeps the floats aligned.
+_SPARSE, _DENSE, _DOUBLE = VERSION << 4, VERSION << 4 | 1, VERSION << 4 | 3
+_TRIMMED = 4  # A bit that is added to a dense kind.
+_FLOATS = {_DENSE: np.dtype("<f4"), _DOUBLE: np.dtype("<f8")}
 
 Bytes = bytes | bytearray | memoryview
 
@@ -49,34 +51,95 @@ def encode(quantised: Quantised, blocks: Blocks, which: np.ndarray) -> bytes:
     return stream[: (end + 7) // 8].tobytes()
 
 
-def dense_message(size: int) -> tuple[memoryview, np.ndarray]:
-    """A lossless message of `size` values, and those values for the caller to fill in."""
-    message = np.empty(_DENSE_HEADER + 4 * size, np.uint8)
-    message[:_DENSE_HEADER] = (_DENSE, 0, 0, 0)
-    return message.data, message[_DENSE_HEADER:].view("<f4")
+def dense_message(size: int, dtype: DTypeLike = np.float32) -> tuple[memoryview, np.ndarray]:
+    """A lossless message of `size` float32 or float64 values, and those for the caller to fill."""
+    kind = _DOUBLE if np.dtype(dtype) == np.float64 else _DENSE
+    return _with_header(bytes([kind]), size)
+
+
+def trimmed(message: Bytes, blocks: Blocks) -> Bytes:
+    """A dense message without its blocks of zeros. Any other, or one with none, is returned."""
+    data = np.frombuffer(message, np.uint8)
+    if (floats := _FLOATS.get(data[0])) is None:
+        return message
+    # As integers, so that a processor that flushes subnormal numbers drops none.
+    words, sizes = data[floats.itemsize :].view(f"<u{floats.itemsize}"), blocks.hi - blocks.lo
+    starts, kept = starts_of(sizes), np.ones(len(blocks), bool)
+    filled = np.flatnonzero(sizes)
+    for b in filled[words[starts[filled]] == 0]:
+        kept[b] = words[starts[b] : starts[b + 1]].any()
+    if kept.all():
+        return message
+    header = bytes([data[0] | _TRIMMED]) + np.packbits(kept, bitorder="little").tobytes()
+    shorter, values = _with_header(header, int(sizes[kept].sum()))
+    for whole, short in _stretches(sizes, kept):
+        values.view(words.dtype)[short] = words[whole]
+    return shorter
 
 
 def decode(message: Bytes, blocks: Blocks) -> Update:
     """The update that a message holds: finite and inside `blocks`, or else a `FrameError`.
 
-    Nothing is allocated beyond 32 bytes for each byte of the message.
+    Nothing is allocated beyond 32 bytes for each byte of the message, except that a trimmed one,
+    once it has passed every check, grows to the size of `blocks`.
     """
     data = np.frombuffer(message, np.uint8)
     if not len(data):
         raise FrameError("the message is empty")
     if data[0] >> 4 != VERSION:
         raise FrameError(f"the message has format {data[0] >> 4}; this release reads {VERSION}")
-    if data[0] == _DENSE and len(data) == _DENSE_HEADER + 4 * blocks.size:
-        values = np.require(data[_DENSE_HEADER:].view("<f4"), np.float32, ("A", "W"))
-        if np.isfinite(values).all():
-            return values
-    elif data[0] == _SPARSE:
+    if data[0] == _SPARSE:
         stream = np.zeros(len(data) + PADDING, np.uint8)
         stream[: len(data)] = data
         whole, *arrays = _decode(stream, blocks.tensor, blocks.lo, blocks.hi, blocks.size)
         if whole:
             return Entries(*arrays)
+    elif (values := _decode_dense(data, blocks)) is not None:
+        return values
     raise FrameError(f"a message of {len(data)} bytes is damaged, or is for another model")
+
+
+def _values_at(header_bytes: int, floats: np.dtype) -> int:
+    """Zeros follow a header, to keep the floats aligned."""
+    return header_bytes + -header_bytes % floats.itemsize
+
+
+def _with_header(header: bytes, size: int) -> tuple[memoryview, np.ndarray]:
+    floats = _FLOATS[header[0] & ~_TRIMMED]
+    at = _values_at(len(header), floats)
+    message = np.empty(at + floats.itemsize * size, np.uint8)
+    message.data[:at] = header.ljust(at, b"\0")
+    return message.data, message[at:].view(floats)
+
+
+def _stretches(sizes: np.ndarray, kept: np.ndarray) -> list[tuple[slice, slice]]:
+    """Where each stretch of kept blocks lies among all values, and where among those kept."""
+    whole, short = starts_of(sizes), starts_of(sizes * kept)
+    edges = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2)
+    return [(slice(*whole[ends]), slice(*short[ends])) for ends in edges]
+
+
+def _decode_dense(data: np.ndarray, blocks: Blocks) -> np.ndarray | None:
+    kind, size = int(data[0]), blocks.size
+    header = 1 + (len(blocks) + 7) // 8 if kind & _TRIMMED else 1
+    if (floats := _FLOATS.get(kind & ~_TRIMMED)) is None or len(data) < header:
+        return None
+    if kind & _TRIMMED:
+        kept = np.unpackbits(data[1:header], count=len(blocks), bitorder="little").view(bool)
+        size = blocks[kept].size
+    at = _values_at(header, floats)
+    if len(data) != at + floats.itemsize * size:
+        return None
+    values = np.require(data[at:].view(floats), floats.type, ("A", "W"))
+    # Any NaN or infinity shows in one of these, and neither makes a temporary array.
+    if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+        return None
+    if not kind & _TRIMMED:
+        return values
+    expanded = np.zeros(blocks.size, values.dtype)
+    for whole, short in _stretches(blocks.hi - blocks.lo, kept):
+        expanded[whole] = values[short]
+    return expanded
 
 
 @kernel

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from thinwire.compress.compressor import Controller
+from thinwire.compress.compressor import Compressor
+from thinwire.compress.feedback import Sent, peek
 from thinwire.compress.residual import HostResidual, deviations, entropy
 from thinwire.integrations.flower.model import Arrays, Model, is_statistic
-from thinwire.integrations.flower.sender import Sender, Sent
+from thinwire.integrations.flower.sender import Sender
 
 
 class Broadcast:
@@ -20,7 +21,7 @@ class Broadcast:
         self.entropy = np.zeros(len(model.coded))
         """Of what was waiting in each layer at the last step, in nats."""
         self.sender = sender
-        self._controller = Controller()
+        self._compressor = Compressor(sender.rule)
         self._residual = HostResidual(model.blocks.hi)
         self._steps: deque[bytes] = deque()
         self._changed_at: dict[str, int] = {}
@@ -31,7 +32,7 @@ class Broadcast:
         old.check_layout(aggregate)
         exact = old.changed_exact({n: _settle(n, old, aggregate[n], replies) for n in old.exact})
         self._residual.add(old.change_to(aggregate))
-        sent = self.sender.send(self._residual, self._controller, seed=0)
+        sent = peek(self._residual, self._compressor, self.sender.budget(old.blocks.size))
         self.entropy = entropy(deviations(self._residual)[1])
         self.model = old.moved([sent.update], exact)
         # Not `sent.update`: what half-precision weights round away must stay in the residual.

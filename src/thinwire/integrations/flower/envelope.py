@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -40,9 +40,6 @@ class Upload:
     key: str = ""
     step: bytes = b""
     exact: bytes = b""
-
-
-Envelope = TypeVar("Envelope", Download, Upload)
 
 
 def seal(content: RecordDict, envelope: Download | Upload, without: str) -> RecordDict:

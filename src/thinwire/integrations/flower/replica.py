@@ -7,7 +7,8 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 
 from thinwire.compress import wire
-from thinwire.compress.compressor import Controller
+from thinwire.compress.compressor import Compressor, Controller
+from thinwire.compress.feedback import take
 from thinwire.compress.residual import HostResidual
 from thinwire.errors import FrameError
 from thinwire.integrations.flower.envelope import Download
@@ -85,8 +86,8 @@ class Replica:
         residual.add(self.model.change_to(trained))
         for accepted in self.residuals.values():
             residual.add(accepted)
-        sent = sender.send(residual, self.controller, seed)
-        residual.add(sent.update, -1)
+        compressor = Compressor(sender.rule, seed, self.controller)
+        sent = take(residual, compressor, sender.budget(self.model.blocks.size))
         self.residuals[str(self.ticket)] = residual.values
         changed = self.model.changed_exact(trained)
         return sent.message, self.model.pack_exact(changed, changed)

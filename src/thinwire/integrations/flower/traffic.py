@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from thinwire.compress.entries import Blocks, Entries, Update
+from thinwire.compress.feedback import Sent
 from thinwire.integrations.flower.broadcast import Broadcast
-from thinwire.integrations.flower.sender import Sent
 
 
 @dataclass

@@ -3,6 +3,7 @@
 One call covers all tensors, through a table of their addresses and layouts.
 """
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -34,7 +35,7 @@ class FusedPasses:
         self._weights = list(weights)  # Keeps the addresses alive.
         self.residual = HostResidual([w.numel() for w in weights])
         self.alpha = np.full(len(weights), 0.5, np.float32)
-        self.persistence = 0.0
+        self.persistence, self.on_host, self.queued_seconds = 0.0, True, 0.0
         e = self.residual.values
         x, self._lead = np.zeros(len(e), np.float32), np.zeros(len(e), np.float32)
         self.x, self.e, self.lead = (
@@ -42,6 +43,12 @@ class FusedPasses:
         )
         layouts = np.array([layout_of(w) for w in weights], np.int64)
         self._state = (layouts, self.residual.starts, self.alpha, x, e)
+
+    def dense_dtype(self, blocks: Blocks) -> type[np.floating]:
+        return np.float32
+
+    def checksum(self) -> int:
+        return zlib.crc32(self._state[3].data)
 
     def rebind(self, t: int, weight: torch.Tensor) -> None:
         self._state[0][t], self._weights[t] = layout_of(weight), weight

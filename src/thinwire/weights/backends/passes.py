@@ -1,7 +1,8 @@
 """The dense passes over a model's weights: their contract, and their form in torch operations.
 
-Each tensor has shared weights x, a residual e and the lead filter's state l, all float32, and
-the model holds the view w = x + α·e. After the optimizer has moved w, `accumulate` does
+Each tensor has shared weights x, a residual e and the lead filter's state l: float64 for
+float64 weights, and else float32. The model holds the view w = x + α·e. After the optimizer has
+moved w, `accumulate` does
 
     u = gain·(w - view) + pull·view
     l' = keep·l + lead·u
@@ -12,6 +13,7 @@ part in the step, and else 0. A change that is not finite, or is past LARGEST, c
 reported.
 """
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
@@ -45,10 +47,24 @@ class Passes(Protocol):
     """Each tensor's α, which the caller may set: 0 or a power of two, so that α·e is exact."""
     persistence: float
     """Σu·l in the last `accumulate`. It is negative if the change turned back on the one before."""
+    on_host: bool
+    """Whether all the work is the CPU's. If not, one `add` of many updates is far the cheapest."""
+    queued_seconds: float
+    """A running total of the host's waits, inside these methods, for work that was ALREADY queued
+    on the device, such as the backward pass. Its growth over a call is compute, not coding.
+
+    `edited` and `accumulate` must wait anyway, so this adds no wait. It stays 0 on the CPU.
+    """
 
     @property
     def residual(self) -> Residual:
         """e, with its moments as of the last `accumulate`."""
+
+    def dense_dtype(self, blocks: Blocks) -> type[np.floating]:
+        """The type of a lossless message of these blocks: float64 if any of their tensors is."""
+
+    def checksum(self) -> int:
+        """32 bits that stand for all of x, the same on every back end."""
 
     def rebind(self, t: int, weight: torch.Tensor) -> None:
         """From now on tensor t is `weight`, which has its shape, type, device and strides."""
@@ -84,9 +100,11 @@ class TorchPasses:
         self.moments = np.zeros((len(weights), 2))
         self.alpha = np.full(len(weights), 0.5, np.float32)
         self.persistence, self.device = 0.0, weights[0].device
+        self.on_host, self.queued_seconds = all(w.is_cpu for w in weights), 0.0
+        wide = any(w.dtype == torch.float64 for w in weights)
+        dtype = torch.float64 if wide else torch.float32
         self.shared, self.errors, lead = (
-            torch.zeros(int(self.starts[-1]), dtype=torch.float32, device=self.device)
-            for _ in range(3)
+            torch.zeros(int(self.starts[-1]), dtype=dtype, device=self.device) for _ in range(3)
         )
         self.x, self.e, self.lead = (
             shaped_like(flat, weights) for flat in (self.shared, self.errors, lead)
@@ -95,6 +113,12 @@ class TorchPasses:
     @property
     def residual(self) -> Residual:
         return self
+
+    def dense_dtype(self, blocks: Blocks) -> type[np.floating]:
+        return np.float64 if self.errors.dtype == torch.float64 else np.float32
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.shared.cpu().numpy().data)
 
     def _view(self, t: int) -> torch.Tensor:
         return torch.add(self.x[t], self.e[t], alpha=float(self.alpha[t])).to(self.weights[t])
@@ -147,7 +171,7 @@ class TorchPasses:
         starts = self._on_device(self.starts)
         places = mask.nonzero()[:, 0]
         tensor = torch.searchsorted(starts, places, right=True) - 1
-        index, value = places - starts[tensor], self.errors[places]
+        index, value = places - starts[tensor], self.errors[places].float()
         lift = 1 + (index * SPREAD & 0xFFFF).to(value) * dither
         passed = (value.abs() >= self._on_device(floors)[tensor] * lift).nonzero()[:, 0]
         if len(passed) > limit:
@@ -157,7 +181,7 @@ class TorchPasses:
         return Entries(np.arange(len(self.sizes)), *arrays)
 
     def read(self, positions: np.ndarray) -> np.ndarray:
-        return self.errors[self._on_device(positions)].cpu().numpy()
+        return self.errors[self._on_device(positions)].float().cpu().numpy()
 
     def add(
         self, updates: Iterable[tuple[Update, float]], blocks: Blocks, shared: bool
@@ -178,7 +202,7 @@ class TorchPasses:
                     places = self._on_device(update.positions(self.starts))
                     target[places] += self._on_device(update.value * np.float32(scale))
                 else:
-                    values = self._on_device(update * np.float32(scale))
+                    values = self._on_device(update * float(scale))
                     for inside, outside in self._slices(blocks):
                         target[inside] += values[outside]
         finally:
