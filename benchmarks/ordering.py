@@ -6,6 +6,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from thinwire.paper.exact import best_order
+from thinwire.paper.search import good_order
+from thinwire.paper.waits import Waits
 from thinwire.schedule import (
     Graph,
     Op,
@@ -16,9 +19,6 @@ from thinwire.schedule import (
     paper_order,
     timing_free_order,
 )
-from thinwire.schedule.exact import best_order
-from thinwire.schedule.search import good_order
-from thinwire.schedule.waits import Waits
 
 LARGE = 2000
 Needs = Callable[[random.Random, int, int], list]

@@ -18,7 +18,7 @@ from harness import Job, interleaved, on_ranks, run, slowest, spread
 
 import thinwire
 from thinwire.lab.simulate import Rank, simulate
-from thinwire.route import baselines
+from thinwire.paper import baselines
 from thinwire.route.planner import make_plan
 from thinwire.route.topology import Limit, Link, Node, Topology
 

@@ -1,10 +1,8 @@
 """What the emulator works out, and refuses, before it builds anything."""
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from thinwire.cli.emulate import emulate
+from thinwire.cli import main
 from thinwire.errors import InputError
 from thinwire.lab import emulator
 from thinwire.lab.emulator.layout import lay_out, switched
@@ -59,22 +57,23 @@ def test_impossible_networks_are_refused(topology, cause):
 
 
 def invoke(*words):
-    app = typer.Typer()
-    app.command()(emulate)
-    return CliRunner().invoke(app, list(words), catch_exceptions=False)
+    """The exit code, or the message."""
+    with pytest.raises(SystemExit) as ending:
+        main(["emulate", *words])
+    return ending.value.code
 
 
 def test_options_describe_the_network(monkeypatch, tmp_path):
     runs = []
     monkeypatch.setattr(emulator, "emulate", lambda *run: runs.append(run) or 5)
     options = ["--workers", "3", "--link", "2mbit", "--uplink", "1mbit", "--delay", "20ms"]
-    assert invoke(*options, "--", "python", "-u").exit_code == 5
+    assert invoke(*options, "--", "python", "-u") == 5
     (file := tmp_path / "net.toml").write_text(switched(2, 1e6, 1e6).to_toml())
-    invoke("--topology", str(file), "true")
+    invoke("--topology", str(file), "true", "--link", "--", "x")
     assert runs[0] == (switched(3, 1e6, 2e6, 0.02), ["python", "-u"])
+    assert runs[1][1] == ["true", "--link", "--", "x"]
     assert runs[1][0].workers == ("worker0", "worker1")
-    with pytest.raises(InputError, match="2 workers, not 3"):
-        invoke("--topology", str(file), "--workers", "3", "true")
+    assert "2 workers, not 3" in invoke("--topology", str(file), "--workers", "3", "true")
 
 
 @pytest.mark.parametrize(
@@ -83,12 +82,12 @@ def test_options_describe_the_network(monkeypatch, tmp_path):
         (["--link", "fast", "true"], "'fast'"),
         (["--workers", "0", "true"], "not 0"),
         (["--topology", "net.toml", "--delay", "1ms", "true"], "leave out --delay"),
+        ([], "give a command"),
         (["no-such-program"], "no-such-program"),
     ],
 )
 def test_bad_options_are_named(words, cause):
-    with pytest.raises(InputError, match=cause):
-        invoke(*words)
+    assert cause in invoke(*words)
 
 
 def test_frames_are_bundled_only_where_the_processor_needs_it():

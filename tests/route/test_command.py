@@ -1,19 +1,21 @@
 import json
 from collections import Counter
+from contextlib import redirect_stdout
+from io import StringIO
 
 import pytest
-from typer.testing import CliRunner
 
 from tests.route.networks import EXAMPLES, assert_spans, cut_seconds
-from thinwire.cli import app
-from thinwire.errors import InputError
+from thinwire.cli import main
 from thinwire.route.topology import Topology
 
 SITES = EXAMPLES / "two-sites.csv"
 
 
 def plan(*arguments):
-    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False).stdout
+    with redirect_stdout(StringIO()) as out:
+        main(["plan", *map(str, arguments)])
+    return out.getvalue()
 
 
 def test_json_has_whole_bytes_and_is_near_the_cut_bound():
@@ -57,5 +59,5 @@ def test_names_stay_text_in_a_picture(tmp_path):
 
 
 def test_an_unknown_picture_format_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"\.png"):
+    with pytest.raises(SystemExit, match=r"\.png"):
         plan(SITES, "--picture", tmp_path / "plan.docx")

@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from tests.route.networks import network, random_network
-from thinwire.route import baselines
+from thinwire.paper import baselines
 from thinwire.route.plan import merge_groups
 from thinwire.route.planner import make_plan
 from thinwire.route.topology import Limit, Link, Topology

@@ -116,8 +116,8 @@ def test_a_missing_file_is_named(tmp_path):
         ("toml", lambda: "a = " + "[" * 100_000, "nested too deeply"),
         ("toml", lambda: "a." * 100_000 + "a = 1", "nested too deeply"),
         ("json", lambda: '{"x": ' + "[" * 100_000, "recursion limit"),
-        ("graphml", lambda: "<a>" * 100_000, "64 levels"),
-        ("graphml", lambda: '<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "DOCTYPE"),
+        ("graphml", lambda: "<graphml>" * 100_000, "64 levels"),
+        ("graphml", lambda: '<!DOCTYPE graphml [<!ENTITY b "c">]><a>&b;</a>', "DOCTYPE"),
     ],
 )
 def test_size_and_nesting_are_limited(read, suffix, make, words):

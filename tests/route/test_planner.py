@@ -17,7 +17,7 @@ from tests.route.networks import (
     random_network,
 )
 from thinwire.errors import InputError
-from thinwire.route import baselines
+from thinwire.paper import baselines
 from thinwire.route.planner import make_plan
 from thinwire.route.topology import Limit, Topology
 

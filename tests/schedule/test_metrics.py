@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tests.schedule.oracle import random_graph, simulate
+from tests.paper.oracle import random_graph, simulate
 from thinwire.errors import InputError
 from thinwire.schedule import Efficiency, Graph, efficiency, makespan
 

@@ -1,39 +1,39 @@
 """`thinwire emulate`."""
 
+import sys
+from argparse import REMAINDER, ArgumentParser
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from thinwire.errors import InputError
+from thinwire.route.units import parse_duration, parse_rate
+lazy from thinwire.lab import emulator
+lazy from thinwire.route.topology import Topology
+
+
+def emulate_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workers", type=int, metavar="N", help="How many workers [4].")
+    add("--link", metavar="RATE", help="Each worker's link [10mbit].")
+    add("--uplink", metavar="RATE", help="What each worker can send, if not --link.")
+    add("--downlink", metavar="RATE", help="What each can receive, if not --link.")
+    add("--delay", metavar="TIME", help="One way, host to host, such as 50ms.")
+    add("--topology", type=Path, metavar="FILE", help="Build this network instead.")
+    add("command", nargs=REMAINDER, help="What each worker runs.")
 
 
 def emulate(
-    command: Annotated[list[str], typer.Argument(help="What each worker runs.")],
-    workers: Annotated[int | None, typer.Option(help="How many workers.  [default: 4]")] = None,
-    link: Annotated[
-        str | None, typer.Option(metavar="RATE", help="Each worker's link.  [default: 10mbit]")
-    ] = None,
-    uplink: Annotated[
-        str | None, typer.Option(metavar="RATE", help="What each worker can send, if not --link.")
-    ] = None,
-    downlink: Annotated[
-        str | None, typer.Option(metavar="RATE", help="What each can receive, if not --link.")
-    ] = None,
-    delay: Annotated[
-        str | None, typer.Option(metavar="TIME", help="One way, host to host, such as 50ms.")
-    ] = None,
-    topology: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Build this network instead.")
-    ] = None,
+    command: list[str],
+    workers: int | None,
+    link: str | None,
+    uplink: str | None,
+    downlink: str | None,
+    delay: str | None,
+    topology: Path | None,
 ) -> None:
-    """Run any script over slow links, on this machine.
+    """Run any script over slow links, on this machine. Needs Linux.
 
     For example: thinwire emulate --workers 4 --link 10mbit -- python train.py
     """
-    from thinwire.errors import InputError
-    from thinwire.lab import emulator
-    from thinwire.route.topology import Topology
-    from thinwire.route.units import parse_duration, parse_rate
-
     if topology is None:
         both = parse_rate("10mbit" if link is None else link)
         network = emulator.switched(
@@ -49,4 +49,4 @@ def emulate(
         network = Topology.read(topology)
         if workers not in (None, len(network.workers)):
             raise InputError(f"{topology} has {len(network.workers)} workers, not {workers}")
-    raise typer.Exit(emulator.emulate(network, command))
+    sys.exit(emulator.emulate(network, command[1:] if command[:1] == ["--"] else command))

@@ -1,29 +1,44 @@
 """`thinwire probe` and `thinwire relay`, which run on the hosts of a real network."""
 
+import math
 import os
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 from thinwire.errors import InputError
+from thinwire.route.units import format_rate
+lazy from thinwire.net.environment import place
+lazy from thinwire.rounds.probe import survey
+lazy from thinwire.rounds.relay import serve, stand_by
 
-Timeout = Annotated[float, Option(min=0.1, help="Seconds of silence before a peer is lost.")]
-Insecure = Annotated[bool, Option("--insecure", help="Do without THINWIRE_KEY.")]
+
+def meeting_options(parser: ArgumentParser) -> None:
+    """The options of every command that meets other hosts."""
+    add = parser.add_argument
+    add("--timeout", type=seconds, default=60.0, help="Seconds of silence that lose a peer [60].")
+    add("--insecure", action="store_true", help="Do without THINWIRE_KEY.")
 
 
-def probe(
-    out: Annotated[Path, Option(help="The topology file that rank 0 writes.")] = Path(
-        "topology.toml"
-    ),
-    timeout: Timeout = 60.0,
-    insecure: Insecure = False,
-) -> None:
+def seconds(text: str) -> float:
+    if not 0.1 <= float(text) < math.inf:
+        raise ArgumentTypeError(f"give 0.1 seconds or more, not {text}")
+    return float(text)
+
+
+def probe_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default="topology.toml", help="What rank 0 writes [%(default)s].")
+    meeting_options(parser)
+
+
+def relay_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--standby", action="store_true", help="Wait without limit, and leave if not needed.")
+    meeting_options(parser)
+
+
+def probe(out: Path, timeout: float, insecure: bool) -> None:
     """Measure the links between hosts. Start it on each of them with torchrun."""
-    from thinwire.net.environment import place
-    from thinwire.rounds.probe import survey
-    from thinwire.route.units import format_rate
-
     rank, workers = place()
     if workers < 2:
         raise InputError(
@@ -48,16 +63,8 @@ def probe(
     print(f"Wrote {out}.")
 
 
-def relay(
-    timeout: Timeout = 60.0,
-    insecure: Insecure = False,
-    standby: Annotated[
-        bool, Option("--standby", help="Wait without limit, and leave if not needed.")
-    ] = False,
-) -> None:
+def relay(timeout: float, insecure: bool, standby: bool) -> None:
     """Be a relay or a server of one run. Set THINWIRE_NODE, MASTER_ADDR and MASTER_PORT."""
     if standby:  # PyTorch would print a stack when the store of a run that never attached closes.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from thinwire.rounds.relay import serve, stand_by
-
     (stand_by if standby else serve)(timeout, insecure)

@@ -1,52 +1,63 @@
 """`thinwire plan`: the routes for a topology file, beside the usual alternatives."""
 
 import json
+from argparse import ArgumentParser
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
+from thinwire.route.units import format_duration, format_size, parse_size
+lazy from thinwire.lab.draw import draw_plan
+lazy from thinwire.paper import baselines
+lazy from thinwire.route.plan import Plan
+lazy from thinwire.route.planner import make_plan
+lazy from thinwire.route.topology import Topology
 
-if TYPE_CHECKING:
-    from thinwire.route.plan import Plan
-    from thinwire.route.topology import Topology
+_MOST_COMPARED_HOSTS = 150  # A baseline has a tree for each worker, so N² edges to simulate.
+_MOST_STAGED_HOSTS = 32  # Algorithm 3 runs one Dijkstra for each pair of workers.
 
-_MOST_STAGED_HOSTS = 32  # Algorithm 3 runs one Dijkstra for each pair of workers
+
+def plan_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, help="A topology: TOML, CSV, GraphML, GML or NetJSON.")
+    add("--bytes", dest="size", default="1MB", help="Each worker's encoded message [%(default)s].")
+    add("--pattern", default="auto", help="auto, multicast or merge [%(default)s].")
+    add("--json", dest="as_json", action="store_true", help="Print the plan as JSON.")
+    add("--picture", type=Path, metavar="FILE", help="Draw the trees as .png, .svg or .pdf.")
+    add("--default-rate", metavar="RATE", help="The rate of links that have none, as in 10Mbit/s.")
+    add("--largest-part", action="store_true", help="Keep the largest part of a split network.")
+    add("--compare", action="store_true", help="Time the usual routes, even on a large network.")
 
 
 def plan(
-    file: Annotated[Path, typer.Argument(help="A topology: TOML, CSV, GraphML or NetJSON.")],
-    size: Annotated[
-        str, typer.Option("--bytes", help="Each worker's encoded message, as in 4096 or 2MB.")
-    ] = "1MB",
-    pattern: Annotated[str, typer.Option(help="auto, multicast or merge.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
-    picture: Annotated[
-        Path | None, typer.Option(help="Draw the trees into this .png, .svg or .pdf file.")
-    ] = None,
-    default_rate: Annotated[
-        str | None, typer.Option(help="The rate of links that have none, as in 10Mbit/s.")
-    ] = None,
-    largest_part: Annotated[
-        bool, typer.Option("--largest-part", help="Keep the largest part of a split network.")
-    ] = False,
+    file: Path,
+    size: str,
+    pattern: str,
+    as_json: bool,
+    picture: Path | None,
+    compare: bool,
+    **reading: Any,
 ) -> None:
     """Plan the routes of a round, and predict its time."""
-    from thinwire.route.planner import make_plan
-    from thinwire.route.topology import Topology
-    from thinwire.route.units import parse_size
-
     message_bytes = parse_size(size)
-    topology = Topology.read(file, default_rate=default_rate, largest_part=largest_part)
+    topology = Topology.read(file, **reading)
     chosen = make_plan(topology, message_bytes, pattern)
     if picture:
-        from thinwire.lab.draw import draw_plan
-
         draw_plan(topology, chosen, picture)
     if as_json:
-        typer.echo(json.dumps(_as_dict(chosen, message_bytes)))
+        print(json.dumps(_as_dict(chosen, message_bytes)))
+        return
+    print(
+        f"Workers: {len(topology.workers)}. Message: {format_size(message_bytes)} each, "
+        f"in pieces of up to {format_size(chosen.piece_bytes)}.\n"
+    )
+    if compare or len(topology.hosts) <= _MOST_COMPARED_HOSTS:
+        _print_table(chosen, _baselines(topology, message_bytes))
     else:
-        _print_table(topology, chosen, message_bytes)
+        _print_table(chosen, {})
+        print(
+            "\nDirect sends, a ring and a star take long to simulate at this size: add --compare."
+        )
 
 
 def _as_dict(chosen: Plan, message_bytes: int) -> dict[str, Any]:
@@ -69,32 +80,25 @@ def _as_dict(chosen: Plan, message_bytes: int) -> dict[str, Any]:
     }
 
 
-def _print_table(topology: Topology, chosen: Plan, message_bytes: int) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    from thinwire.route import baselines
-    from thinwire.route.units import format_duration, format_size
-
-    others = {"direct sends": baselines.direct, "ring": baselines.ring, "star": baselines.star}
+def _baselines(topology: Topology, message_bytes: int) -> dict[str, Plan]:
+    makers = {"direct sends": baselines.direct, "ring": baselines.ring, "star": baselines.star}
     if len(topology.hosts) <= _MOST_STAGED_HOSTS:
-        others["Algorithm 3"] = baselines.staged
-    plans = {f"plan ({chosen.pattern})": chosen}
-    plans |= {name: make(topology, message_bytes) for name, make in others.items()}
+        makers["Algorithm 3"] = baselines.staged
+    return {name: make(topology, message_bytes) for name, make in makers.items()}
 
+
+def _print_table(chosen: Plan, others: dict[str, Plan]) -> None:
     def timing(seconds: float) -> tuple[str, str]:
         return format_duration(seconds), f"{seconds / chosen.seconds:.2f}" if seconds else "-"
 
-    headings = (Column(text, justify="right") for text in ("Round", "÷ plan", "Trees", "Depth"))
-    table = Table("Routes", *headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name, each in plans.items():
+    rows = [("Routes", "Round", "÷ plan", "Trees", "Depth")]
+    for name, each in ({f"plan ({chosen.pattern})": chosen} | others).items():
         depth = max(tree.depth for tree in each.trees)
-        table.add_row(name, *timing(each.seconds), str(len(each.trees)), str(depth))
-    table.add_row(f"lower bound ({chosen.pattern})", *timing(chosen.lower_bound_seconds))
-    console = Console(markup=False, highlight=False)
-    console.print(
-        f"Workers: {len(topology.workers)}. Message: {format_size(message_bytes)} each, "
-        f"in pieces of up to {format_size(chosen.piece_bytes)}.\n"
+        rows.append((name, *timing(each.seconds), str(len(each.trees)), str(depth)))
+    rows.append((f"lower bound ({chosen.pattern})", *timing(chosen.lower_bound_seconds), "", ""))
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    heading, *lines = (
+        "   ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip()
+        for name, *cells in rows
     )
-    console.print(table)
+    print(heading, "─" * len(heading), *lines, sep="\n")

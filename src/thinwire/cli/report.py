@@ -1,17 +1,18 @@
 """`thinwire report`."""
 
+from argparse import ArgumentParser
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+lazy from thinwire.lab.report import write_report
 
 
-def report(
-    runs: Annotated[list[Path], Argument(help="Folders that `thinwire train` wrote.")],
-    out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
-) -> None:
+def report_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="Folders that `thinwire train` wrote.")
+    add("--out", type=Path, default="report.html", help="The page to write [%(default)s].")
+
+
+def report(runs: list[Path], out: Path) -> None:
     """Compare runs on one self-contained HTML page."""
-    from thinwire.lab.report import write_report
-
     write_report(runs, out)
     print(f"The report is in {out}.")

@@ -14,8 +14,9 @@ from typing import IO
 import numpy as np
 import torch
 from torch import Tensor
+lazy from sklearn.datasets import load_digits
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, require_extra
 from thinwire.lab.download import Download, cache_folder, fetch
 
 CLASSES = 10
@@ -98,8 +99,7 @@ def load_dataset(name: str, folder: Path | None = None) -> Dataset:
 
 
 def _digits(_folder: Path) -> Dataset:
-    from sklearn.datasets import load_digits  # A second of start-up that the others do not need.
-
+    require_extra("lab", "sklearn")
     digits = load_digits()
     images = torch.from_numpy(digits.images * (255 / 16)).round().byte()[:, None]
     labels = torch.from_numpy(digits.target).long()

@@ -4,18 +4,20 @@ import math
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import networkx as nx
+lazy import networkx as nx
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.cm import ScalarMappable
+lazy from matplotlib.collections import LineCollection
+lazy from matplotlib.colors import LinearSegmentedColormap, Normalize
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.patches import FancyArrowPatch
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, require_extra
 from thinwire.route.plan import Plan, Tree
 from thinwire.route.topology import Edge, Topology
 from thinwire.route.units import format_duration, format_rate
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_TREES, _MOST_NAMES, _MOST_RATES, _MOST_ARROWS = 6, 40, 16, 300
@@ -23,13 +25,6 @@ _LONGEST_NAME = 28
 _MARKERS = {"worker": "o", "relay": "^", "server": "s", "switch": "D"}
 _INK, _FAINT, _DOWN, _UP = "#263238", "#d5dbdf", "#1565c0", "#e65100"
 _LOADS = ("#80cbc4", "#fbc02d", "#b71c1c")
-
-
-def require_matplotlib() -> None:
-    try:
-        import matplotlib.figure  # noqa: F401
-    except ImportError:
-        raise InputError("pictures need Matplotlib, which the extra named plot installs") from None
 
 
 def draw_plan(topology: Topology, plan: Plan, path: Path) -> None:
@@ -45,9 +40,7 @@ def draw_plan(topology: Topology, plan: Plan, path: Path) -> None:
 
 def plan_figure(topology: Topology, plan: Plan) -> Figure:
     """The network, coloured by how busy each link is, above the trees that carry the most."""
-    require_matplotlib()
-    from matplotlib.figure import Figure
-
+    require_extra("plot", "matplotlib", "networkx")
     shown = sorted(plan.trees, key=lambda tree: -tree.share)[:_MOST_TREES]
     columns = min(len(shown), 3)
     rows = math.ceil(len(shown) / columns)
@@ -81,9 +74,6 @@ class _Canvas:
         self.at = nx.circular_layout(graph) if dense else nx.kamada_kawai_layout(graph)
 
     def load(self, axes: Axes, plan: Plan) -> None:
-        from matplotlib.cm import ScalarMappable
-        from matplotlib.colors import LinearSegmentedColormap, Normalize
-
         busy = self._busy(plan)
         peak = max(busy.values(), default=1.0)
         colours = ScalarMappable(Normalize(0, 100), LinearSegmentedColormap.from_list("", _LOADS))
@@ -127,8 +117,6 @@ class _Canvas:
         return [edge for hop in hops for edge in pairwise(self.topology.path(*hop) or ())]
 
     def _network(self, axes: Axes, *, names: bool, size: int) -> None:
-        from matplotlib.collections import LineCollection
-
         lines = [(self.at[a], self.at[b]) for a, b in self.pairs]
         axes.add_collection(LineCollection(lines, colors=_FAINT, linewidths=1, zorder=0))
         area = size**2 * min(1.0, 20 / len(self.at))
@@ -144,8 +132,6 @@ class _Canvas:
         axes.set_axis_off()
 
     def _arrow(self, axes: Axes, edge: Edge, colour: Any, width: float) -> None:
-        from matplotlib.patches import FancyArrowPatch
-
         style: dict[str, Any] = {
             "arrowstyle": "-|>",
             "connectionstyle": "arc3,rad=0.07",

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from thinwire.errors import InputError
 
@@ -50,10 +51,9 @@ def run_local(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    shared = run_environment(env, workers, "127.0.0.1", port) | {
-        "LOCAL_WORLD_SIZE": str(workers),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
+    shared = run_environment(env, workers, "127.0.0.1", port) | {"LOCAL_WORLD_SIZE": str(workers)}
+    if sys.platform != "win32":  # There, an interface's name depends on the system's language.
+        shared["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     check_command(command, shared)
     return supervise(
         [
@@ -80,7 +80,7 @@ def run_environment(
     env: Mapping[str, str] | None, workers: int, address: str, port: int
 ) -> dict[str, str]:
     """The variables that all processes of a run share."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return {
         "OMP_NUM_THREADS": str(max(1, cores // workers)),
         **os.environ,
@@ -123,38 +123,42 @@ def supervise(jobs: Sequence[Job], grace: float = GRACE) -> int:
 
 @contextmanager
 def _started(job: Job, grace: float) -> Iterator[subprocess.Popen[bytes]]:
-    """The job in a process group of its own, so that its children can be ended with it."""
+    """The job, which is ended on the way out. So are its children, where there are groups."""
     with ExitStack() as stack:
-        guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "thinwire-guard", str(grace)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        stack.enter_context(guard)
-        stack.callback(guard.kill)
-        assert guard.stdin is not None
-        pipe = guard.stdin.fileno()
+        group = {} if sys.platform == "win32" else _guarded_group(stack, grace)
         try:
-            process = subprocess.Popen(
-                job.command,
-                env=job.env,
-                pass_fds=job.pass_fds,
-                start_new_session=True,
-                # The child reports itself, since this process could be killed before it did.
-                preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),
-            )
+            process = subprocess.Popen(job.command, env=job.env, pass_fds=job.pass_fds, **group)
         except OSError as error:
             raise InputError(f"cannot run {job.command[0]!r}: {error.strerror}") from error
         stack.callback(process.wait)
-        stack.callback(_signal_group, process, signal.SIGKILL)
+        stack.callback(_signal_group, process)
         yield process
 
 
-def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+def _guarded_group(stack: ExitStack, grace: float) -> dict[str, Any]:
+    """Popen's keywords for a new process group, which cannot outlive this process."""
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD, "thinwire-guard", str(grace)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    stack.enter_context(guard)
+    stack.callback(guard.kill)
+    assert guard.stdin is not None
+    pipe = guard.stdin.fileno()
+    # The child reports itself, since this process could be killed before it did.
+    return {"start_new_session": True, "preexec_fn": lambda: os.write(pipe, b"%d\n" % os.getpid())}
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int | None = None) -> None:
+    """Pass the signal on, or with no `number`, kill. Windows can only kill."""
+    if sys.platform == "win32":
+        process.kill()
+        return
     with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
-        os.killpg(process.pid, number)
+        os.killpg(process.pid, number or signal.SIGKILL)
 
 
 def _wait(
@@ -171,7 +175,8 @@ def _held_signals() -> Iterator[list[int]]:
     received: list[int] = []
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            hangup = () if sys.platform == "win32" else (signal.SIGHUP,)
+            for number in (signal.SIGINT, signal.SIGTERM, *hangup):
                 if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                     previous = signal.signal(number, lambda caught, _: received.append(caught))
                     stack.callback(signal.signal, number, previous)

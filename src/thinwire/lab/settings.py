@@ -3,7 +3,8 @@
 import hashlib
 import itertools
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,19 @@ METHODS = ("thinwire", "hook", "ddp")
 OPTIMIZERS = {"sgd": 0.05, "adamw": 0.002}  # With each one's usual learning rate.
 FORMAT = 1
 
-# These may change when a run resumes.
-_CIRCUMSTANCES = ("data", "device", "topology", "server", "insecure", "timeout", "checkpoint_every")
+# The settings that decide the result; the others may change when a run resumes. The name of a
+# default folder follows from this order.
+_EXPERIMENT = (
+    *("model", "dataset", "method", "steps", "batch", "optimizer", "lr", "augment", "seed"),
+    *("ratio", "rule", "pattern", "sync_every", "late"),
+)
 
 
 @dataclass(frozen=True)
-class Settings:
-    """docs/commands.md describes each one."""
+class Exchange:
+    """How the ranks keep in step. docs/commands.md describes each setting."""
 
-    model: str = "resnet8"
-    dataset: str = "digits"
-    data: str | None = None
     method: str = "thinwire"
-    steps: int = 1200
-    batch: int = 32
-    optimizer: str = "sgd"
-    lr: float | None = None
-    augment: bool = False
-    seed: int = 0
-    device: str = "cpu"
     ratio: float | str = "auto"
     rule: str = "entropy"
     pattern: str = "auto"
@@ -42,19 +37,9 @@ class Settings:
     late: bool = False
     timeout: float = 60.0
     insecure: bool = False
-    checkpoint_every: int = 500
 
     def __post_init__(self) -> None:
-        for name, choices in (("method", METHODS), ("optimizer", OPTIMIZERS)):
-            if getattr(self, name) not in choices:
-                raise InputError(
-                    f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}"
-                )
-        for name, least in (("steps", 1), ("batch", 2), ("seed", 0), ("checkpoint_every", 0)):
-            if not least <= getattr(self, name) < 2**31:
-                raise InputError(f"--{name.replace('_', '-')} must be from {least} to 2^31 - 1")
-        if self.lr is not None and not 0 < self.lr < float("inf"):
-            raise InputError(f"--lr must be above 0, not {self.lr}")
+        _check_choice("method", self.method, METHODS)
         if self.method != "thinwire" and (self.late or self.sync_every != 1):
             raise InputError("--late and --sync-every need --method thinwire")
         if self.server and self.topology:
@@ -69,10 +54,55 @@ class Settings:
             keywords["topology"] = Topology.star(devices, "server", 10e6)
         return keywords
 
+
+@dataclass(frozen=True)
+class Settings:
+    """What is trained, and how. docs/commands.md describes each setting."""
+
+    model: str = "resnet8"
+    dataset: str = "digits"
+    data: str | None = None
+    steps: int = 1200
+    batch: int = 32
+    optimizer: str = "sgd"
+    lr: float | None = None
+    augment: bool = False
+    seed: int = 0
+    device: str = "cpu"
+    checkpoint_every: int = 500
+    exchange: Exchange = field(default_factory=Exchange)
+
+    def __post_init__(self) -> None:
+        _check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        for name, least in (("steps", 1), ("batch", 2), ("seed", 0), ("checkpoint_every", 0)):
+            if not least <= getattr(self, name) < 2**31:
+                raise InputError(f"--{name.replace('_', '-')} must be from {least} to 2^31 - 1")
+        if self.lr is not None and not 0 < self.lr < float("inf"):
+            raise InputError(f"--lr must be above 0, not {self.lr}")
+
+    @classmethod
+    def of(cls, flat: Mapping[str, Any]) -> Settings:
+        """From one value for each option of the command."""
+        own = dict(flat)
+        exchange = {f.name: own.pop(f.name) for f in fields(Exchange) if f.name in own}
+        return cls(**own, exchange=Exchange(**exchange))
+
+    @property
+    def flat(self) -> dict[str, Any]:
+        """One value for each option of the command, as a run's record has them."""
+        own = asdict(self)
+        exchange = own.pop("exchange")
+        return own | exchange
+
     @property
     def experiment(self) -> dict[str, Any]:
         """The settings that decide the result."""
-        return {name: v for name, v in asdict(self).items() if name not in _CIRCUMSTANCES}
+        return {name: self.flat[name] for name in _EXPERIMENT}
+
+
+def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
 
 
 class RunFolder:
@@ -93,7 +123,7 @@ class RunFolder:
         """
         if path is None:
             digest = hashlib.sha256(json.dumps(settings.experiment).encode()).hexdigest()[:6]
-            name = f"{settings.model}-{settings.dataset}-{settings.method}-{digest}"
+            name = f"{settings.model}-{settings.dataset}-{settings.exchange.method}-{digest}"
             paths = (Path("runs", name + f"-{n}" * (n > 1)) for n in itertools.count(1))
             path = next(path for path in paths if not cls(path).finished.exists())
         folder = cls(path)
@@ -119,5 +149,5 @@ class RunFolder:
             file.write(json.dumps(row) + "\n")
 
     def write(self, settings: Settings, workers: int, result: dict[str, Any] | None) -> None:
-        record = {"format": FORMAT, "workers": workers, "settings": asdict(settings)}
+        record = {"format": FORMAT, "workers": workers, "settings": settings.flat}
         self.record.write_text(json.dumps(record | {"result": result}, indent=2) + "\n", "utf-8")

@@ -7,7 +7,9 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from copy import replace
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from thinwire.compress.warm import warm_up as warm_up_codec
 from thinwire.errors import InputError, ThinwireError
 from thinwire.hooks.modules import keep_buffers_local
 from thinwire.lab.details import details
+from thinwire.lab.devices import check_device, take_device
 from thinwire.lab.recipe import Recipe, load_data
 from thinwire.lab.settings import RunFolder, Settings
 from thinwire.net.environment import place
@@ -26,6 +30,9 @@ from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_checkpoint, save_atomically, save_checkpoint
 from thinwire.sync.joined import Joined
 from thinwire.sync.options import Options
+
+# It needs torch.distributed, as a lone rank does not.
+lazy from thinwire.sync.register import register
 
 _LOG_EVERY = 10
 _SCORES, _QUICK_TEST = 10, 1000  # How often a run is scored on its way, and on how many images.
@@ -37,22 +44,28 @@ Row = dict[str, Any]
 _groups: list[Any] = []
 
 
-def prepare(settings: Settings, workers: int) -> tuple[Recipe, Options]:
-    """Everything that can fail on the user's account, short of meeting the other ranks."""
-    options = Options.of(settings.keywords(workers))
-    options.check_workers(workers)
-    try:
-        torch.zeros(1, device=settings.device)
-    except (RuntimeError, AssertionError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"cannot use the device {settings.device!r}: {cause}") from None
-    return Recipe(settings, load_data(settings), place()[0], workers), options
+def check(settings: Settings, workers: int) -> Options:
+    """Try all that can fail on the user's account, before `workers` ranks are started here."""
+    check_device(settings.device, workers)
+    options = _options(settings, workers)
+    Recipe(replace(settings, device="cpu"), load_data(settings), 0, workers)
+    return options
+
+
+def warm_up() -> None:
+    """Compile or load the kernels, and import the planner: a cost of the process, not the run."""
+    warm_up_codec()
+    import_module("thinwire.route.planner")
 
 
 def train(settings: Settings, folder: RunFolder, report: Callable[[Row], None]) -> Row | None:
     """Train, resuming if the folder has a checkpoint. Rank 0 reports, and returns the result."""
     rank, workers = place()
-    recipe, _ = prepare(settings, workers)
+    _options(settings, workers)
+    settings = replace(settings, device=str(take_device(settings.device)))
+    recipe = Recipe(settings, load_data(settings), rank, workers)
+    if settings.exchange.method != "ddp" or workers == 1:
+        warm_up()  # Like PyTorch's own import, it is not training time.
     with ExitStack() as stack:
         counted, began = interface_bytes(), time.perf_counter()
         forward, sync = _connect(settings, recipe, folder, workers, stack)
@@ -107,25 +120,29 @@ def train(settings: Settings, folder: RunFolder, report: Callable[[Row], None]) 
     return result if rank == 0 else None
 
 
+def _options(settings: Settings, workers: int) -> Options:
+    options = Options.of(settings.exchange.keywords(workers))
+    options.check_workers(workers)
+    return options
+
+
 def _connect(
     settings: Settings, recipe: Recipe, folder: RunFolder, workers: int, stack: ExitStack
 ) -> tuple[torch.nn.Module, Sync | None]:
     """The module to call, and the `Sync` unless the method is dense DDP."""
-    keywords = settings.keywords(workers) | {"timeline": folder.timeline}
-    if settings.method == "thinwire" or workers == 1:
+    exchange = settings.exchange
+    keywords = exchange.keywords(workers) | {"timeline": folder.timeline}
+    if exchange.method == "thinwire" or workers == 1:
         return recipe.model, stack.enter_context(attach(recipe.model, recipe.optimizer, **keywords))
-    from thinwire.sync.register import register  # Needs torch.distributed, as a lone rank does not.
-
-    dist.init_process_group("gloo", timeout=timedelta(seconds=max(5 * settings.timeout, 300)))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=max(5 * exchange.timeout, 300)))
     _groups.append(dist.group.WORLD)
     stack.callback(dist.destroy_process_group)
     # The strides differ only where a dimension has size 1, which costs nothing.
     warnings.filterwarnings("ignore", "Grad strides do not match")
     # All ranks have built the same weights from the seed, and BatchNorm's are taken at the end.
-    quiet: dict[str, Any] = {"init_sync": False} if torch.__version__ >= "2.7" else {}
-    ddp = DistributedDataParallel(recipe.model, **quiet)
+    ddp = DistributedDataParallel(recipe.model, init_sync=False)
     keep_buffers_local(ddp, stack)
-    return ddp, None if settings.method == "ddp" else stack.enter_context(register(ddp, **keywords))
+    return ddp, None if exchange.method == "ddp" else stack.enter_context(register(ddp, **keywords))
 
 
 def _resume(settings: Settings, recipe: Recipe, folder: RunFolder, sync: Sync | None) -> int:

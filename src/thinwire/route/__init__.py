@@ -1,0 +1,1 @@
+"""Topologies, their files, and the planner that chooses a round's routes. Pure functions."""

@@ -4,6 +4,8 @@ They count payload against capacity, and leave out headers and latency.
 """
 
 import numpy as np
+lazy from scipy.sparse import csr_matrix
+lazy from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from thinwire.route.fabric import Fabric
 
@@ -110,9 +112,6 @@ def _cut_bound(capacity: np.ndarray, sends: np.ndarray, workers: int, bound: flo
 
 def _least_cut(capacity: np.ndarray, supply: np.ndarray, sink: int) -> np.ndarray:
     """The nodes on the supply's side of the least cut; none, if a flow of 1 gets through."""
-    from scipy.sparse import csr_matrix
-    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
-
     n = len(capacity)
     network = np.zeros((n + 2, n + 2))
     network[:n, :n], network[n, :n], network[n + 1, n] = capacity, supply, 1

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from thinwire.errors import InputError
-from thinwire.route.parts import connected_hosts
+from thinwire.route.elements import Edge, listing
 from thinwire.route.plan import Tree
-from thinwire.route.topology import Edge, Topology
+from thinwire.route.topology import Topology
 
 MOST_HOSTS = 1000
 _MOST_ENTRIES = 40_000_000
@@ -28,7 +28,7 @@ class Fabric:
         if len(topology.hosts) > MOST_HOSTS:
             raise InputError(f"cannot plan for {len(topology.hosts)} hosts: at most {MOST_HOSTS}")
         self.topology = topology
-        self.names = hosts or connected_hosts(topology)
+        self.names = hosts or _connected_hosts(topology)
         self.index = {name: i for i, name in enumerate(self.names)}
         self.size, self.workers = len(self.names), len(topology.workers)
         self.servers = [self.index[s] for s in topology.named("server") if s in self.index]
@@ -113,6 +113,19 @@ class Fabric:
     def named(self, hops: Iterable[Sequence[int]]) -> tuple[Edge, ...]:
         """Hops by the names of their ends."""
         return tuple((self.names[a], self.names[b]) for a, b in hops)
+
+
+def _connected_hosts(topology: Topology) -> tuple[str, ...]:
+    """The hosts that can take part, in the order of `hosts`. Refuses a split network."""
+    part = topology.connected
+    if apart := [repr(name) for name in topology.workers if name not in part]:
+        inside = [repr(name) for name in topology.workers if name in part]
+        raise InputError(
+            f"the network is split: {listing(apart)} cannot both send to and hear from "
+            f"{listing(inside, 3)}. Add links, or keep only the largest part with --largest-part "
+            "(in Python, Topology.read(file, largest_part=True))"
+        )
+    return tuple(name for name in topology.hosts if name in part)
 
 
 def shortest_paths(length: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

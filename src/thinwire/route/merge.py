@@ -1,10 +1,10 @@
 """Choose the trees on which chunks are summed on the way to a root, and sent back down."""
 
-from thinwire.route.baselines import hubs
 from thinwire.route.cost import SMALLEST_CHUNK, costed
 from thinwire.route.fabric import MOST_HOSTS, Fabric
 from thinwire.route.packing import MOST_CHILDREN, Packing
 from thinwire.route.plan import Plan, Tree
+from thinwire.route.trees import hubs
 
 _LEVEL_MARGIN = 1.1  # each level of lossy merging must pay for itself by this factor
 _MOST_ROOTS = 8

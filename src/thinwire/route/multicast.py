@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from thinwire.route.baselines import direct_trees, ring_trees, star_trees
 from thinwire.route.cost import SMALLEST_CHUNK, WIRE_FACTOR, costed
 from thinwire.route.fabric import Fabric
 from thinwire.route.packing import Packing
 from thinwire.route.plan import Plan, Tree
+from thinwire.route.trees import direct_trees, ring_trees, star_trees
 
 CLEAR_MARGIN = 1.04  # a plan must be this much faster than a simpler one to replace it
 LARGE_MESSAGE, HUGE_MESSAGE = 1_000_000, 10_000_000

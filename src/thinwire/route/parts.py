@@ -1,47 +1,23 @@
-"""Which hosts can exchange messages, in both directions, through any others."""
+"""Which nodes can exchange messages, in both directions, through any others."""
 
-from thinwire.errors import InputError
-from thinwire.route.topology import Limit, Topology, listing
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-
-def connected_hosts(topology: Topology) -> tuple[str, ...]:
-    """The hosts that can take part, in the order of `hosts`. Refuses a split network."""
-    part = _largest(topology)
-    if apart := [repr(name) for name in topology.workers if name not in part]:
-        inside = [repr(name) for name in topology.workers if name in part]
-        raise InputError(
-            f"the network is split: {listing(apart)} cannot both send to and hear from "
-            f"{listing(inside, 3)}. Add links, or keep only the largest part with --largest-part "
-            "(in Python, Topology.read(file, largest_part=True))"
-        )
-    return tuple(name for name in topology.hosts if name in part)
+from thinwire.route.elements import Edge
 
 
-def keep_largest_part(topology: Topology) -> Topology:
-    """The connected part with the most workers."""
-    part = _largest(topology)
-    limits = (
-        Limit(limit.name, limit.rate, tuple(e for e in limit.links if part.issuperset(e)))
-        for limit in topology.limits
-    )
-    return Topology(
-        tuple(node for node in topology.nodes if node.name in part),
-        tuple(link for edge, link in topology.link.items() if part.issuperset(edge)),
-        tuple(limit for limit in limits if limit.links),
-    )
-
-
-def _largest(topology: Topology) -> set[str]:
-    forward: dict[str, set[str]] = {node.name: set() for node in topology.nodes}
-    backward: dict[str, set[str]] = {node.name: set() for node in topology.nodes}
-    for a, b in topology.link:
+def largest_part(edges: Iterable[Edge], workers: Sequence[str]) -> frozenset[str]:
+    """The strongly connected part that has the most workers."""
+    forward: dict[str, set[str]] = defaultdict(set)
+    backward: dict[str, set[str]] = defaultdict(set)
+    for a, b in edges:
         forward[a].add(b)
         backward[b].add(a)
     parts: list[set[str]] = []
-    for name in topology.workers:
+    for name in workers:
         if not any(name in part for part in parts):
             parts.append(_reach(forward, name) & _reach(backward, name))
-    return max(parts, key=lambda part: len(part.intersection(topology.workers)))
+    return frozenset(max(parts, key=lambda part: len(part.intersection(workers))))
 
 
 def _reach(neighbours: dict[str, set[str]], start: str) -> set[str]:

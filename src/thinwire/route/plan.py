@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from thinwire.route.topology import Edge
+from thinwire.route.elements import Edge
 
 PATTERNS = ("multicast", "merge")
 _MOST_GROUPS, _MOST_CHUNKS, _GROUP_BYTES = 8, 64, 4096

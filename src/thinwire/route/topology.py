@@ -7,74 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
-from typing import Any
+from pathlib import Path
 
 from thinwire.errors import InputError
+from thinwire.route.elements import Edge, Limit, Link, Node, listing
+from thinwire.route.parts import largest_part
+from thinwire.route.units import parse_rate
+lazy from thinwire.route.files import read
+lazy from thinwire.route.files.draft import at
+lazy from thinwire.route.files.writer import to_toml
 
-Edge = tuple[str, str]
-
-ROLES = ("worker", "relay", "server", "switch")
-SLOWEST, FASTEST = 1e-3, 1e18  # bit/s; past these, ratios of rates lose their precision
-LONGEST_LATENCY = 3600.0
-
-
-def listing(items: Iterable[str], most: int = 8) -> str:
-    """The first few items, for a message."""
-    found = list(items)
-    rest = f" and {len(found) - most} more" if len(found) > most else ""
-    return ", ".join(found[:most]) + rest
-
-
-@dataclass(frozen=True)
-class Node:
-    """A worker trains. A relay or a server only forwards and sums. A switch runs no code."""
-
-    name: str
-    role: str = "worker"
-
-    def __post_init__(self) -> None:
-        if not self.name or not self.name.isprintable():
-            raise InputError(f"a node's name must be printable text, not {self.name!r}")
-        if self.role not in ROLES:
-            raise InputError(f"node {self.name!r} has role {self.role!r}: use {listing(ROLES)}")
-
-
-@dataclass(frozen=True)
-class Link:
-    """One direction of a link: `rate` in bit/s, one-way `latency` in seconds, `loss` a fraction."""
-
-    source: str
-    target: str
-    rate: float
-    latency: float = 0.0
-    loss: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self.source == self.target:
-            raise InputError(f"link {self} joins a node to itself")
-        if not SLOWEST <= self.rate <= FASTEST:
-            raise InputError(f"link {self} cannot have a rate of {self.rate} bit/s")
-        if not 0 <= self.latency <= LONGEST_LATENCY:
-            raise InputError(f"link {self} cannot have a latency of {self.latency} s")
-        if not 0 <= self.loss < 1:
-            raise InputError(f"link {self} has loss {self.loss}: give a fraction under 1, or '2%'")
-
-    def __str__(self) -> str:
-        return f"{self.source!r} > {self.target!r}"
-
-
-@dataclass(frozen=True)
-class Limit:
-    """A capacity in bit/s that directed links share: an uplink, a downlink, a Wi-Fi cell."""
-
-    name: str
-    rate: float
-    links: tuple[Edge, ...]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "links", tuple(dict.fromkeys((a, b) for a, b in self.links)))
-        if not SLOWEST <= self.rate <= FASTEST:
-            raise InputError(f"limit {self.name!r} cannot have a rate of {self.rate} bit/s")
+__all__ = ["Edge", "Limit", "Link", "Node", "Topology", "access_limits", "listing"]
 
 
 @dataclass(frozen=True)
@@ -160,18 +103,43 @@ class Topology:
             leaving.setdefault(link.source, []).append(link)
         return leaving
 
-    @classmethod
-    def read(cls, path: str | PathLike[str], **options: Any) -> Topology:
-        """Read TOML, CSV, GraphML or NetJSON. The options are those of `files.read`."""
-        from thinwire.route.files import read
+    @cached_property
+    def connected(self) -> frozenset[str]:
+        """The part with the most workers, in which all nodes can exchange messages both ways."""
+        return largest_part(self.link, self.workers)
 
-        return read(path, **options)
+    @classmethod
+    def read(
+        cls,
+        path: str | PathLike[str],
+        *,
+        default_rate: float | str | None = None,
+        largest_part: bool = False,
+    ) -> Topology:
+        """Read a UTF-8 file of TOML, CSV, GraphML, GML or NetJSON, as its suffix says.
+
+        `default_rate` is for links that have no capacity. `largest_part` drops the nodes outside
+        the connected part that has the most workers.
+        """
+        rate = parse_rate(default_rate) if isinstance(default_rate, str) else default_rate
+        with at(str(path)):
+            topology = cls(*read(Path(path), rate))
+        return topology._within(topology.connected) if largest_part else topology
+
+    def _within(self, part: frozenset[str]) -> Topology:
+        limits = (
+            Limit(limit.name, limit.rate, tuple(e for e in limit.links if part.issuperset(e)))
+            for limit in self.limits
+        )
+        return Topology(
+            tuple(node for node in self.nodes if node.name in part),
+            tuple(link for edge, link in self.link.items() if part.issuperset(edge)),
+            tuple(limit for limit in limits if limit.links),
+        )
 
     def to_toml(self) -> str:
         """The text of a file that `read` turns into an equal topology."""
-        from thinwire.route.files.writer import to_toml
-
-        return to_toml(self)
+        return to_toml(self.nodes, self.links, self.limits)
 
     @classmethod
     def uniform(cls, names: Sequence[str], rate: float, latency: float = 0.0) -> Topology:

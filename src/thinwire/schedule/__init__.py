@@ -1,10 +1,12 @@
-"""Algorithm 2: the order of transfers on one link that feeds one processor. Pure functions."""
+"""Transfers on one link that feeds one processor: how to group and order them. Pure functions."""
 
-from thinwire.schedule.graph import Graph, Op
-from thinwire.schedule.metrics import Efficiency, efficiency, makespan
-from thinwire.schedule.ordering import order
+from thinwire.schedule.metrics import Efficiency, efficiency
 from thinwire.schedule.packing import pack
-from thinwire.schedule.tictac import Properties, paper_order, properties, timing_free_order
+
+# Algorithm 2 is for graphs that users build. Training never loads it.
+lazy from thinwire.paper.graph import Graph, Op, makespan
+lazy from thinwire.paper.ordering import order
+lazy from thinwire.paper.tictac import Properties, paper_order, properties, timing_free_order
 
 __all__ = [
     "Efficiency",

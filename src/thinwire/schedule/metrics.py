@@ -1,12 +1,9 @@
-"""How long an order takes, and how that compares with the bounds."""
+"""How a step's time compares with its bounds."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
-from thinwire.errors import InputError
 from thinwire.schedule.checks import amount
-from thinwire.schedule.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -43,19 +40,3 @@ def efficiency(transfers: Sequence[float], ops: Sequence[float], makespan: float
         return L, (U - m) / (U - L) if U > L else 1.0, (U - L) / L if L > 0 else 0.0
 
     return Efficiency(U, m, *against(max(totals)), *against(max(link + work, default=0.0)))
-
-
-def makespan(graph: Graph, order: Sequence[Hashable]) -> float:
-    """The seconds until every transfer and op has ended, on one link and one processor.
-
-    Transfers follow one another in `order`, which names each of them once. The processor never
-    idles while an op is ready; which ready op it takes does not change the result.
-    """
-    if len(order) != len(graph.transfers) or set(order) != graph.transfers.keys():
-        raise InputError("the order must name each of the graph's transfers exactly once")
-    arrivals = list(accumulate(graph.transfers[name] for name in order))
-    ready = graph.fold(dict(zip(order, arrivals, strict=True)), max, 0.0)
-    clock = 0.0
-    for start, seconds in sorted(zip(ready, (op.seconds for op in graph.ops), strict=True)):
-        clock = max(clock, start) + seconds
-    return max([clock, *arrivals[-1:]])

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire.errors import InputError
 from thinwire.schedule.checks import amount
-from thinwire.schedule.waits import Floats, Indices
+
+type Floats = NDArray[np.float64]
+type Indices = NDArray[np.intp]
 
 MAX_GROUPS = 32
 NEGLIGIBLE = 0.01

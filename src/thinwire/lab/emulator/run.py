@@ -27,6 +27,7 @@ def emulate(
     Each relay and server runs `thinwire relay`. All get this process's environment, `env` on top
     of it, and the variables that torchrun sets for one rank on each machine.
     """
+    _require_linux()
     layout = lay_out(topology)
     shared = run_environment(env, len(topology.workers), address(0), MASTER_PORT)
     shared["THINWIRE_KEY"] = shared.get("THINWIRE_KEY") or secrets.token_hex(32)
@@ -50,10 +51,16 @@ def emulate(
 def unavailable() -> str | None:
     """Why this system cannot emulate links, or None if it can. It builds a small network to see."""
     try:
+        _require_linux()
         code = _run_hub(lay_out(switched(2, 1e6, 1e6)), [])
     except ThinwireError as error:
         return str(error)
     return f"cannot emulate links: a trial ended with exit code {code}" if code else None
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise ThinwireError("cannot emulate links: that needs Linux, for its network namespaces")
 
 
 def _run_hub(layout: Layout, jobs: list[Job]) -> int:
@@ -76,8 +83,6 @@ def _run_hub(layout: Layout, jobs: list[Job]) -> int:
 
 def _unshare() -> list[str]:
     """Words that run the command after them as root of new namespaces."""
-    if sys.platform != "linux":
-        raise ThinwireError("it takes Linux's network namespaces, and this system is not Linux")
     for name in TOOLS:
         tool(name)
     words = [tool("unshare"), "--user", "--map-root-user", "--net", "--mount"]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+lazy from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from thinwire.errors import InputError
-from thinwire.lab.draw import require_matplotlib
+from thinwire.errors import InputError, require_extra
 from thinwire.lab.report.runs import read_run
 from thinwire.route.units import format_duration, format_size
+lazy from thinwire.lab.report import charts
 
 MOST_RUNS = 40
 
@@ -24,9 +24,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         read_run(folder, name if names.count(name) == 1 else str(folder))
         for folder, name in zip(folders, names, strict=True)
     ]
-    require_matplotlib()
-    from thinwire.lab.report import charts
-
+    require_extra("plot", "matplotlib", "jinja2", "networkx")
     pages = Environment(
         loader=PackageLoader(__name__, "."), autoescape=True, undefined=StrictUndefined
     )

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from thinwire.errors import InputError
 from thinwire.lab.settings import FORMAT, RunFolder, Settings
 from thinwire.route.plan import Plan
 from thinwire.route.topology import Topology
-
-T = TypeVar("T", bound=BaseModel)
 
 
 class Row(BaseModel):
@@ -27,6 +25,12 @@ class Record(BaseModel):
     workers: int
     settings: Settings
     result: Row | None
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _nest(cls, flat: object) -> object:
+        """The record has the exchange's settings beside the others."""
+        return flat | {"exchange": flat} if isinstance(flat, dict) else flat
 
 
 class Histogram(BaseModel):

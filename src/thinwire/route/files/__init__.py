@@ -1,49 +1,40 @@
-"""Read a topology from TOML, CSV, GraphML or NetJSON."""
+"""Read the nodes, links and limits of a topology file."""
 
-from importlib import import_module
-from os import PathLike
 from pathlib import Path
 
 from thinwire.errors import InputError
-from thinwire.route.files.draft import Draft
-from thinwire.route.parts import keep_largest_part
-from thinwire.route.topology import Topology
-from thinwire.route.units import format_size, parse_rate
+from thinwire.route.files.draft import Draft, Elements
+from thinwire.route.units import format_size
+
+# Two of them need pydantic, which takes longer to import than a small network does to plan.
+lazy from thinwire.route.files.gml import parse as parse_gml
+lazy from thinwire.route.files.graphml import parse as parse_graphml
+lazy from thinwire.route.files.netjson import parse as parse_netjson
+lazy from thinwire.route.files.table import parse as parse_table
+lazy from thinwire.route.files.toml import parse as parse_toml
 
 MOST_BYTES = 16_000_000
-SUFFIXES = {  # and the module that reads each, imported on use: two of them need pydantic
-    ".toml": "toml",
-    ".csv": "table",
-    ".tsv": "table",
-    ".txt": "table",
-    ".graphml": "graphml",
-    ".xml": "graphml",
-    ".json": "netjson",
-    ".netjson": "netjson",
-}
 
 
-def read(
-    path: str | PathLike[str],
-    *,
-    default_rate: float | str | None = None,
-    largest_part: bool = False,
-) -> Topology:
-    """Read a UTF-8 file, whose suffix gives its format.
-
-    `default_rate` is for links that have no capacity. `largest_part` drops the nodes outside the
-    connected part that has the most workers.
-    """
-    file = Path(path)
-    draft = Draft(parse_rate(default_rate) if isinstance(default_rate, str) else default_rate)
-    try:
-        if file.suffix.lower() not in SUFFIXES:
-            raise InputError(f"a topology file's name ends in one of {', '.join(SUFFIXES)}")
-        import_module(f"{__name__}.{SUFFIXES[file.suffix.lower()]}").parse(_text(file), draft)
-        topology = draft.finish()
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-    return keep_largest_part(topology) if largest_part else topology
+def read(file: Path, default_rate: float | None) -> Elements:
+    draft = Draft(default_rate)
+    match file.suffix.lower():
+        case ".toml":
+            parse_toml(_text(file), draft)
+        case ".csv" | ".tsv" | ".txt":
+            parse_table(_text(file), draft)
+        case ".graphml" | ".xml":
+            parse_graphml(_text(file), draft)
+        case ".gml":
+            parse_gml(_text(file), draft)
+        case ".json" | ".netjson":
+            parse_netjson(_text(file), draft)
+        case _:
+            raise InputError(
+                "a topology file's name ends in one of "
+                ".toml, .csv, .tsv, .txt, .graphml, .xml, .gml, .json, .netjson"
+            )
+    return draft.finish()
 
 
 def _text(file: Path) -> str:

@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from thinwire.errors import InputError
-from thinwire.route.topology import Limit, Link, Node, Topology, listing
+from thinwire.route.elements import Limit, Link, Node, listing
 from thinwire.route.units import parse_duration, parse_rate
 
+type Elements = tuple[tuple[Node, ...], tuple[Link, ...], tuple[Limit, ...]]
+
 MOST_NODES, MOST_LINKS = 2000, 300_000
-RATE_NAMES = ("bandwidth", "rate", "capacity", "speed", "throughput", "linkspeedraw")
+RATE_NAMES = ("bandwidth", "rate", "capacity", "speed", "throughput")
 LATENCY_NAMES = ("latency", "delay")
+# A map's legend, such as "< 2.5 Gbps". Labels write "MB" for bits too, so that stays unread.
+_RATE_LABEL = re.compile(r"(?:<=?|≤)? ?([1-9]\d*(?:\.\d+)? ?[kKMGT](?:bps|b/s|bit/s|bits?)?)")
 _LEAST_BARE_RATE = 10_000  # a smaller bare number is more likely in Mbit/s than in bit/s
 
 
@@ -35,6 +39,16 @@ def rate_of(text: str) -> float:
     if is_bare(text) and rate < _LEAST_BARE_RATE:
         raise InputError(f"the rate {text} needs a unit, as in '{text} Mbit/s'")
     return rate
+
+
+def _zoo_rate(given: dict[str, str]) -> str:
+    """The Internet Topology Zoo's speed: raw, or else with its prefix, or else in the label."""
+    if raw := given.get("linkspeedraw"):
+        return f"{raw} bit/s" if is_bare(raw) else raw
+    if is_bare(given.get("linkspeed", "")) and "linkspeedunits" in given:
+        return f"{given['linkspeed']} {given['linkspeedunits']}"
+    label = _RATE_LABEL.fullmatch(given.get("linklabel", ""))
+    return label[1] if label else ""
 
 
 def _latency_of(text: str) -> float:
@@ -96,7 +110,7 @@ class Draft:
             next((given[name] for name in names if name in given), "")
             for names in (RATE_NAMES, LATENCY_NAMES, ("loss",))
         )
-        if rate_text:
+        if rate_text := rate_text or _zoo_rate(given):
             rate = rate_of(rate_text)
         elif self.default_rate is not None:
             rate = self.default_rate / tries
@@ -122,8 +136,8 @@ class Draft:
                 links.append(replace(link, source=link.target, target=link.source))
         return links
 
-    def finish(self) -> Topology:
+    def finish(self) -> Elements:
         links = self.links()
         if not self.nodes:
             raise InputError("there are no nodes or links in it")
-        return Topology(tuple(self.nodes.values()), tuple(links), tuple(self.limits))
+        return tuple(self.nodes.values()), tuple(links), tuple(self.limits)

@@ -3,9 +3,10 @@
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
 
 from thinwire.errors import InputError
-from thinwire.route.files.draft import Draft, at, is_bare
+from thinwire.route.files.draft import Draft, at
 
 _DEEPEST, _MOST_ELEMENTS = 64, 1_000_000
+_OTHER_XML = {"gexf": "GEXF", "html": "a web page", "svg": "an SVG picture", "gxl": "GXL"}
 
 
 class _Builder(TreeBuilder):
@@ -14,6 +15,8 @@ class _Builder(TreeBuilder):
     depth = elements = 0
 
     def start(self, tag: str, attrs: dict[str, str], /) -> Element:
+        if not self.elements:
+            _check_root(tag)
         self.depth += 1
         self.elements += 1
         if self.depth > _DEEPEST or self.elements > _MOST_ELEMENTS:
@@ -24,8 +27,15 @@ class _Builder(TreeBuilder):
         self.depth -= 1
         return super().end(tag.rpartition("}")[2])
 
-    def doctype(self, *_: object) -> None:
+    def doctype(self, root: str, *_: object) -> None:
+        _check_root(root.rpartition(":")[2])
         raise InputError("remove the DOCTYPE: GraphML needs none, and its entities can be huge")
+
+
+def _check_root(tag: str) -> None:
+    if (name := tag.rpartition("}")[2][:40]) != "graphml":
+        kind = f"{_OTHER_XML[name.lower()]}, " if name.lower() in _OTHER_XML else "XML, "
+        raise InputError(f"this is {kind}not GraphML: it starts with <{name}>, not <graphml>")
 
 
 def parse(text: str, draft: Draft) -> None:
@@ -58,7 +68,5 @@ def parse(text: str, draft: Draft) -> None:
     directed = "true" if graphs[0].get("edgedefault") == "directed" else "false"
     for edge in graphs[0].findall("edge"):
         source, target, found = edge.get("source", ""), edge.get("target", ""), values(edge)
-        if is_bare(found.get("linkspeedraw", "")):
-            found["linkspeedraw"] += " bit/s"
         with at(f"edge {source!r} - {target!r}"):
             draft.link(source, target, found, edge.get("directed", directed) not in ("true", "1"))

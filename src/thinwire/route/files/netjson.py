@@ -1,9 +1,10 @@
 """NetJSON's NetworkGraph, as mesh routing daemons export it."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from thinwire.errors import InputError
 from thinwire.route.files.draft import MOST_LINKS, MOST_NODES, Draft, at
 from thinwire.route.files.schema import validating
 
@@ -27,8 +28,11 @@ class _Link(_Entry):
     cost: float | None = None
 
 
+class _Kind(BaseModel):
+    type: object = None
+
+
 class _Graph(BaseModel):
-    type: Literal["NetworkGraph"]
     metric: str | None = None
     nodes: list[_Node] = Field(max_length=MOST_NODES, fail_fast=True)
     links: list[_Link] = Field(max_length=MOST_LINKS, fail_fast=True)
@@ -36,6 +40,9 @@ class _Graph(BaseModel):
 
 def parse(text: str, draft: Draft) -> None:
     with validating():
+        if (kind := _Kind.model_validate_json(text).type) != "NetworkGraph":
+            found = "no type" if kind is None else f"the type {str(kind)[:40]!r}"
+            raise InputError(f"this JSON is not a NetJSON NetworkGraph: it has {found}")
         graph = _Graph.model_validate_json(text)
     for node in graph.nodes:
         draft.node(node.id, node.texts().get("role", "worker"))

@@ -6,9 +6,9 @@ import tomllib
 from pydantic import BaseModel, ConfigDict, Field
 
 from thinwire.errors import InputError
+from thinwire.route.elements import Edge, Limit, listing
 from thinwire.route.files.draft import MOST_LINKS, MOST_NODES, Draft, at, rate_of
 from thinwire.route.files.schema import validating
-from thinwire.route.topology import Edge, Limit, listing
 
 _MOST_LIMITS, _MOST_SHARED = 10_000, 2_000_000
 # The parser's time and memory grow with the square of the parts in a dotted key.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from thinwire.schedule.graph import members
-from thinwire.schedule.waits import Indices, Waits, unpack, weigh
+from thinwire.paper.graph import members
+from thinwire.paper.waits import Indices, Waits, unpack, weigh
 
 
 def best_order(waits: Waits) -> Indices:

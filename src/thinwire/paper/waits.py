@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.schedule.graph import Graph
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
+from thinwire.paper.graph import Graph
+from thinwire.schedule.packing import Floats, Indices
 
 
 def unpack(masks: Sequence[int], width: int) -> NDArray[np.bool_]:

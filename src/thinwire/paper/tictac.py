@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from thinwire.errors import InputError
-from thinwire.schedule.graph import Graph, least_cost
-from thinwire.schedule.waits import Indices, Waits, unpack, weigh
+from thinwire.paper.graph import Graph, least_cost
+from thinwire.paper.waits import Indices, Waits, unpack, weigh
 
 
 @dataclass(frozen=True)

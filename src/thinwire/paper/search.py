@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.schedule.tictac import johnson
-from thinwire.schedule.waits import Floats, Indices, Waits, weigh
+from thinwire.paper.tictac import johnson
+from thinwire.paper.waits import Floats, Indices, Waits, weigh
 
 # The moves tried on each start. A count and not a deadline, so that every rank finds one order.
 MOVES = 128

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from tests.schedule.oracle import dependencies, random_graph
+from tests.paper.oracle import dependencies, random_graph
 from thinwire.errors import InputError
 from thinwire.schedule import Graph, Op, makespan, properties
 

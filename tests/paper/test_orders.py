@@ -4,10 +4,10 @@ import statistics
 
 import pytest
 
-from tests.schedule.oracle import brute_force, dependencies, pairs, random_graph, simulate
+from tests.paper.oracle import brute_force, dependencies, pairs, random_graph, simulate
+from thinwire.paper.search import good_order
+from thinwire.paper.waits import Waits
 from thinwire.schedule import Graph, Op, order, paper_order, properties, timing_free_order
-from thinwire.schedule.search import good_order
-from thinwire.schedule.waits import Waits
 
 all_orders = pytest.mark.parametrize("method", [order, paper_order, timing_free_order])
 

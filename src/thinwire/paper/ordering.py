@@ -3,11 +3,11 @@
 from itertools import pairwise
 from typing import Any
 
-from thinwire.schedule.exact import best_order
-from thinwire.schedule.graph import Graph
-from thinwire.schedule.search import good_order
-from thinwire.schedule.tictac import timing_free_order
-from thinwire.schedule.waits import Waits
+from thinwire.paper.exact import best_order
+from thinwire.paper.graph import Graph
+from thinwire.paper.search import good_order
+from thinwire.paper.tictac import timing_free_order
+from thinwire.paper.waits import Waits
 
 EXACT_LIMIT = 12
 

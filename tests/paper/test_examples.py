@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.schedule.oracle import pairs
+from tests.paper.oracle import pairs
 from thinwire.schedule import (
     Graph,
     Op,

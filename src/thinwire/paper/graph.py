@@ -3,14 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate
 from operator import or_
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 from thinwire.errors import InputError
 from thinwire.schedule.checks import amount
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Graph:
             for op, mask in zip(self.ops, self.masks, strict=True)
         }
 
-    def fold(self, values: Mapping[Hashable, T], join: Callable[[T, T], T], empty: T) -> list[T]:
+    def fold[T](self, values: Mapping[Hashable, T], join: Callable[[T, T], T], empty: T) -> list[T]:
         """Join the transfers' `values` over dep(op), for each op. Repeats must not alter a join."""
         known = dict(values)
         for op in self._needs_first:
@@ -102,6 +101,22 @@ class Graph:
                     seen.add(op.name)
                     finished.append(op)
         return finished
+
+
+def makespan(graph: Graph, order: Sequence[Hashable]) -> float:
+    """The seconds until every transfer and op has ended, on one link and one processor.
+
+    Transfers follow one another in `order`, which names each of them once. The processor never
+    idles while an op is ready; which ready op it takes does not change the result.
+    """
+    if len(order) != len(graph.transfers) or set(order) != graph.transfers.keys():
+        raise InputError("the order must name each of the graph's transfers exactly once")
+    arrivals = list(accumulate(graph.transfers[name] for name in order))
+    ready = graph.fold(dict(zip(order, arrivals, strict=True)), max, 0.0)
+    clock = 0.0
+    for start, seconds in sorted(zip(ready, (op.seconds for op in graph.ops), strict=True)):
+        clock = max(clock, start) + seconds
+    return max([clock, *arrivals[-1:]])
 
 
 def members(mask: int) -> Iterator[int]:
