@@ -30,6 +30,7 @@ from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_checkpoint, save_atomically, save_checkpoint
 from thinwire.sync.joined import Joined
 from thinwire.sync.options import Options
+from thinwire.weights.backends import warm_up as warm_up_passes
 
 # It needs torch.distributed, as a lone rank does not.
 lazy from thinwire.sync.register import register
@@ -55,6 +56,7 @@ def check(settings: Settings, workers: int) -> Options:
 def warm_up() -> None:
     """Compile or load the kernels, and import the planner: a cost of the process, not the run."""
     warm_up_codec()
+    warm_up_passes()
     import_module("thinwire.route.planner")
 
 
