@@ -56,7 +56,7 @@ def sound_frames():
         for notes in ({}, {}, {1: {"done": True}}):
             payload, mark = seal(update, notes, 1)
             piece = Piece(Key(0, 1, 7), mark, 0, 0, 0, len(payload), memoryview(payload))
-            yield LINK_HEADER + piece.header() + payload, against
+            yield LINK_HEADER + piece.header(0) + payload, against
 
 
 def damage(frame, chance):
@@ -79,7 +79,7 @@ def damage(frame, chance):
 
 def read(frame, blocks):
     """Whether the frame decoded."""
-    if (contents := Link(1, Nowhere()).receive(frame)) is None:
+    if (contents := Link(1, Nowhere().send).receive(frame)) is None:
         return False
     piece = Piece.parse(contents)
     if (payload := Assembler().add(piece)) is None:

@@ -36,11 +36,11 @@ def converse(sender, receiver, wires, lose=lambda: False):
 )
 def test_each_frame_arrives_once_and_in_order(seed, loss, window, first):
     chance, wires = random.Random(seed), (Wire(), Wire())
-    sender, receiver = Link(1, wires[0]), Link(0, wires[1])
-    sender.window, sender._next, receiver._expected = window, first, first
+    sender, receiver = Link(1, wires[0].send), Link(0, wires[1].send)
+    sender.queue.window, sender.queue.next, receiver._expected = window, first, first
     sent, got = [bytes([i]) for i in range(20)], []
     for data in sent:
-        sender.send((0, 0), (data,))
+        sender.send((0, 0), (b"", data))
         got += converse(sender, receiver, wires, lambda: chance.random() < loss)
     for _ in range(300):
         sender.beat(ask=True)
@@ -51,9 +51,9 @@ def test_each_frame_arrives_once_and_in_order(seed, loss, window, first):
 
 def test_what_is_urgent_overtakes_what_waits():
     wires = Wire(), Wire()
-    sender, receiver = Link(1, wires[0]), Link(0, wires[1])
-    sender.window = 1
+    sender, receiver = Link(1, wires[0].send), Link(0, wires[1].send)
+    sender.queue.window = 1
     for slot in (5, 4, 3, 1, 2):
-        sender.send((0, slot), (bytes([slot]),))
+        sender.send((0, slot), (b"", bytes([slot])))
     got = [data[0] for _ in range(5) for data in converse(sender, receiver, wires)]
     assert got == [5, 1, 2, 3, 4]

@@ -22,6 +22,7 @@ class Mailbox:
         self._messages: dict[Key, Message] = {}
         self._waiters: dict[SimpleQueue[None], frozenset[Key]] = {}
         self._failures: list[ThinwireError] = []
+        self._sealed = False
         self.released = 0
         """Every worker has applied the rounds before this one."""
         self.progressed = time.monotonic()
@@ -43,13 +44,24 @@ class Mailbox:
                 self._waiters.pop(waiter, None)
                 waiter.put(None)
 
-    def fail(self, error: ThinwireError) -> bool:
-        """End every wait with this error, unless another came first."""
-        first = not self._failures
-        if first:
+    def fail(self, error: ThinwireError) -> ThinwireError:
+        """End the waits with this error, unless another came first. Returns the first.
+
+        Waits for ROUND messages go on until `seal`, as the flush may yet bring them.
+        """
+        if not self._failures:
             self._failures.append(error)
         self._wake_all()
-        return first and self.failure is error
+        return self._failures[0]
+
+    def seal(self) -> None:
+        """No more ROUND messages will be put in."""
+        self._sealed = True
+        self._wake_all()
+
+    def held(self) -> dict[Key, Message]:
+        """The ROUND messages."""
+        return {k: message for k, message in self._messages.copy().items() if k.kind == Kind.ROUND}
 
     def depart(self, node: int, rounds: int | None) -> None:
         self.left[node] = rounds
@@ -63,6 +75,10 @@ class Mailbox:
 
         They stay in the mailbox. It raises if they never will come, or if nothing has arrived for
         `stall_timeout`, counted from no earlier than `since` on `time.monotonic`'s clock.
+
+        After a failure, ROUND messages are returned on every survivor if any of them holds each,
+        and else the failure is raised on all. An error that came before the failure is no such
+        verdict: abort the run with it, and poll again.
         """
         deadline = time.monotonic() + seconds
 
@@ -80,6 +96,8 @@ class Mailbox:
             if obstacle is not None:
                 raise obstacle
             now, stalls = time.monotonic(), max(since, self.progressed) + self._stall_timeout
+            if self._failures:
+                stalls = math.inf  # The flush has its own bounds.
             if now >= stalls:
                 raise ThinwireError(self._stall_report())
             if now >= deadline:
@@ -100,7 +118,7 @@ class Mailbox:
     def release(self, round: int) -> None:
         """Forget the ROUND messages of the rounds before this one."""
         self.released = max(self.released, round)
-        self.discard([k for k in self._messages.copy() if k.kind == Kind.ROUND and k.round < round])
+        self.discard([key for key in self.held() if key.round < round])
 
     def wait_until(self, done: Callable[[], bool], seconds: float = math.inf) -> None:
         """Wait until departures make `done` true, the run fails or time is up."""
@@ -132,7 +150,7 @@ class Mailbox:
     def _obstacle(self, key: Key) -> ThinwireError | None:
         """Why this message, if it is not here, will never be."""
         if self._failures:
-            return self.failure
+            return self.failure if self._sealed or key.kind != Kind.ROUND else None
         for node, rounds in self.left.copy().items():
             if rounds is not None and (key.kind != Kind.ROUND or key.round >= rounds):
                 return PeerLost(

@@ -17,7 +17,7 @@ class Kind(IntEnum):
     PROGRAM = 3  # Tells a relay how updates are cut up.
     PROBE = 4  # Asks for an ECHO once it has arrived.
     ECHO = 5
-    NOTICE = 6  # A node has left, or the run has failed.
+    NOTICE = 6  # A node has left, or the run has failed and its survivors pool what they hold.
     RESIDUAL = 7  # Asks a server for its merge residual, or is the reply.
 
 
@@ -51,11 +51,11 @@ class Piece(NamedTuple):
     total: int
     data: memoryview
 
-    def header(self) -> bytes:
-        kind, *rest = self.key
-        if len(self.data) == self.total:
-            return _WHOLE.pack(kind, *rest, self.mark, self.target, self.tree)
-        return _PART.pack(kind | _IS_PART, *rest, *self[1:6])
+    def header(self, target: int) -> bytes:
+        (kind, origin, number, slot), mark, _, tree, offset, total, data = self
+        if len(data) == total:
+            return _WHOLE.pack(kind, origin, number, slot, mark, target, tree)
+        return _PART.pack(kind | _IS_PART, origin, number, slot, mark, target, tree, offset, total)
 
     @classmethod
     def parse(cls, frame: memoryview) -> Piece:
@@ -65,14 +65,14 @@ class Piece(NamedTuple):
         kind, origin, number, slot, mark, target, tree, *place = layout.unpack_from(frame)
         data = frame[layout.size :]
         offset, total = place or (0, len(data))
-        if kind & ~_IS_PART >= len(Kind) or offset + len(data) > total:
+        if kind & ~_IS_PART >= _KINDS or offset + len(data) > total:
             raise FrameError("a piece has an unknown kind, or lies outside its message")
         key = Key(kind & ~_IS_PART, origin, number, slot)
         return cls(key, mark, target, tree, offset, total, data)
 
 
 _WHOLE, _PART = struct.Struct("<BHIHBHH"), struct.Struct("<BHIHBHHQQ")
-_IS_PART = 0x80
+_IS_PART, _KINDS = 0x80, len(Kind)
 
 
 class Assembler:

@@ -13,13 +13,13 @@ from typing import Any
 
 from thinwire.errors import InputError, PeerLost, ThinwireError
 from thinwire.net.environment import ARRIVAL, Rendezvous
+from thinwire.net.linkstate import LinkState
 from thinwire.net.mesh import Mesh
-from thinwire.net.routing import Routing, next_hops
 from thinwire.net.transport import Endpoint
 from thinwire.net.trust import derive, require_key
 from thinwire.net.zeromq import is_loopback
 
-PROTOCOL = 1
+PROTOCOL = 2
 _DIAL_SECONDS = (3.0, 7.0)  # The second try is made only if the first leaves the nodes split.
 
 Card = dict[str, Any]
@@ -158,21 +158,29 @@ def _check(board: _Board) -> None:
             raise InputError(f"{lacks} has no key, but {has} does: set the same THINWIRE_KEY")
 
 
+def _unheard(mesh: Mesh) -> list[int]:
+    return [peer for peer, link in mesh.links.items() if not link.bytes_received]
+
+
 def _connect(mesh: Mesh, board: _Board, hint: str) -> None:
     nodes = len(board.labels)
     for attempt, seconds in enumerate(_DIAL_SECONDS):
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not all(k.heard for k in mesh.links.values()):
+        while time.monotonic() < deadline and _unheard(mesh):
             time.sleep(0.005)
-        heard = board.gather(f"heard {attempt}", [p for p, k in mesh.links.items() if k.heard])
-        edges = frozenset((a, b) for a in range(nodes) for b in heard[a] if a in heard[b])
-        hops = next_hops(nodes, dict.fromkeys(edges, 1.0))
-        if (hops >= 0).all():
-            return mesh.connect(edges, Routing(dict(enumerate(hops[mesh.node].tolist()))))
+        unheard = [set(row) for row in board.gather(f"unheard {attempt}", _unheard(mesh))]
+        neighbours = [
+            {b for b in range(nodes) if b != a and b not in unheard[a] and a not in unheard[b]}
+            for a in range(nodes)
+        ]
+        state = LinkState(0, neighbours)
+        state.exclude(())
+        if not state.gone:
+            return mesh.connect(neighbours)
     with suppress(ThinwireError, RuntimeError):
         board.gather("refused", None, seconds=2.0)
-    near = ", ".join(who for who, hop in zip(board.labels, hops[0], strict=True) if hop >= 0)
-    far = ", ".join(who for who, hop in zip(board.labels, hops[0], strict=True) if hop < 0)
+    near = ", ".join(who for node, who in enumerate(board.labels) if node not in state.gone)
+    far = ", ".join(board.labels[node] for node in sorted(state.gone))
     raise ThinwireError(
         f"{near} cannot talk to {far}. One side must accept connections: set THINWIRE_PORT and "
         f"open it in the firewall, and behind a port forward set THINWIRE_ADDRESS too.{hint}"

@@ -28,6 +28,11 @@ class Routing:
     piece_bytes: int = 16384  # For what follows no tree.
     windows: Mapping[int, float] = field(default_factory=dict)
 
+    @property
+    def forwards(self) -> bool:
+        """Whether some paths have more than one hop."""
+        return any(hop != target for target, hop in self.next_hop.items())
+
     def branch(self, tree: int) -> Branch:
         if tree >= len(self.branches):
             raise FrameError(f"a piece follows tree {tree}, which is not in the plan")

@@ -16,30 +16,30 @@ class Stopwatch:
     def __init__(self) -> None:
         self.running, self.busy = False, 0.0
         self._trips: deque[float] = deque(maxlen=8)
-        self._pending: deque[tuple[int, float, bool]] = deque()  # Number, time, whether first.
+        self.pending: deque[tuple[int, float, bool]] = deque()  # Number, time, whether first.
         self._first, self._free = False, 0.0
 
     @property
     def settled(self) -> bool:
         """Whether it has been stopped, and all that it timed has been acknowledged."""
-        return not self.running and not self._pending
+        return not self.running and not self.pending
 
     def start(self) -> None:
         self.running, self.busy, self._first = True, 0.0, True
 
     def sent(self, number: int, now: float) -> None:
         if self.running:
-            self._pending.append((number, now, self._first))
+            self.pending.append((number, now, self._first))
             self._first = False
 
     def confirmed(self, number: int, now: float) -> None:
-        if not self._pending or self._pending[0][0] != number:
+        if not self.pending or self.pending[0][0] != number:
             return
-        _, sent, first = self._pending[0]
+        _, sent, first = self.pending[0]
         if first:
             self._trips.append(now - sent)
         else:
             done = now - min(self._trips)
             self.busy += max(done - max(sent, self._free), 0.0)
             self._free = max(self._free, done)
-        self._pending.popleft()  # Last, since another thread reads `busy` once it is settled.
+        self.pending.popleft()  # Last, since another thread reads `busy` once it is settled.

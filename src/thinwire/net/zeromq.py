@@ -113,6 +113,8 @@ class ZeroMQTransport:
         return self._send_answered(peer, frame) or self._send_dialled(peer, frame)
 
     def _send_dialled(self, peer: int, frame: bytes) -> bool:
+        if peer not in self._dealers:
+            return False
         try:
             self._dealers[peer].send(frame, _NOW, copy=len(frame) < zmq.COPY_THRESHOLD)
         except zmq.Again:
