@@ -12,9 +12,10 @@ import torch
 
 from tests.processes import free_port
 from thinwire.cli import main
+from thinwire.lab.launch import run_local
 from thinwire.lab.models import build_model
 from thinwire.lab.report import write_report
-from thinwire.lab.settings import RunFolder
+from thinwire.lab.settings import RunFolder, Settings
 
 THINWIRE = [sys.executable, "-m", "thinwire"]
 
@@ -109,3 +110,24 @@ def test_elastic_training_loses_a_device_and_takes_it_back(tmp_path):
     steps = [row["step"] for row in rows_of(tmp_path)]
     assert steps == list(range(10, steps[-1] + 1, 10))
     assert steps[-1] >= again - 10
+
+
+def test_a_run_that_release_0_2_began_keeps_its_folder_and_its_record(tmp_path, monkeypatch):
+    stored = json.loads((Path(__file__).parents[1] / "stored/run-1/run.json").read_text())
+    assert Settings.of(stored["settings"]).flat == stored["settings"]
+    monkeypatch.chdir(tmp_path)
+    folder = RunFolder.open(Settings.of({"method": "hook", "ratio": 50.0, "steps": 30}), None)
+    assert folder.path.name == "resnet8-digits-hook-5e74c5"
+
+
+def test_no_kernel_is_compiled_or_loaded_while_the_clock_runs(tmp_path):
+    script = """
+import sys, numba.core.dispatcher as d, thinwire.lab.train as train
+from thinwire.cli import main
+def clock_starts():
+    d.Dispatcher.compile = lambda kernel, _: sys.exit(f"{kernel} is compiled in the race")
+train.interface_bytes = clock_starts
+main(sys.argv[1:])
+"""
+    words = ["train", "--steps", "3", "--ratio", "100", "--out", str(tmp_path)]
+    assert run_local([sys.executable, "-c", script, *words], 2) == 0

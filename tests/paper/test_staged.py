@@ -6,7 +6,7 @@ import pytest
 
 from tests.route.networks import network, random_network
 from thinwire.errors import InputError
-from thinwire.route.staged import Item, staged_routes
+from thinwire.paper.staged import Item, staged_routes
 from thinwire.route.topology import Limit
 
 

@@ -1,4 +1,5 @@
 import json
+import sys
 from collections import Counter
 from contextlib import redirect_stdout
 from io import StringIO
@@ -45,6 +46,19 @@ def test_the_table_compares_the_plan():
     assert {"plan (multicast)", "ring", "star", "Algorithm 3"} < rows.keys()
     assert rows["lower bound (multicast)"][:2] == ["1.6", "s"]
     assert float(rows["direct sends"][2]) > 2.5
+
+
+def test_a_large_network_is_compared_only_on_request(tmp_path, monkeypatch):
+    file = tmp_path / "ring.csv"
+    links = (f"n{i},n{(i + 1) % 1000},10 Mbit/s\n" for i in range(1000))
+    file.write_text("from,to,rate\n" + "".join(links))
+    with monkeypatch.context() as patch:
+        patch.setattr("thinwire.route.trees._tree", lambda *_: pytest.fail("a tree for each"))
+        text = plan(file)
+    assert "plan (merge)" in text and "--compare" in text
+    assert text.partition("lower bound (merge)")[2].split()[:2] == ["400", "ms"]
+    monkeypatch.setattr(sys.modules["thinwire.cli.plan"], "_MOST_COMPARED_HOSTS", 4)
+    assert "\nring" not in plan(SITES) and "\nring" in plan(SITES, "--compare")
 
 
 def test_names_stay_text_in_a_picture(tmp_path):

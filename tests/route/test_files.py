@@ -37,7 +37,17 @@ NETJSON = json.dumps(
         ],
     }
 )
-SAMPLES = {"csv": CSV, "toml": TOML, "graphml": GRAPHML, "json": NETJSON}
+GML = """Creator "a test"  # a note [
+graph [ directed 1
+  node [ id "a" label "A [1] # &amp;" graphics [ x 1.5 y -2E3 ] ]
+  node [ id "b" ] node [ id "c" ]
+  edge [ source "a" target "b" LinkSpeedRaw 4000000.0 latency "5 ms" ]
+  edge [ source "a" target "b" id "e1" LinkSpeed "6" LinkSpeedUnits "M" ]
+  edge [ source "b" target "a" LinkLabel "&lt; 10 Mbps" latency "5 ms" ]
+  edge [ source "b" target "c" ]
+  edge [ source "c" target "b" bandwidth "1 Mbit/s" LinkLabel "5 Gbps" ]
+]"""
+SAMPLES = {"gml": GML, "csv": CSV, "toml": TOML, "graphml": GRAPHML, "json": NETJSON}
 
 
 @pytest.fixture
@@ -94,12 +104,38 @@ def test_csv_as_people_save_it(read, text):
         ("toml", TOML.replace("latency", "latncy"), "'link' 1, 'latncy'"),
         ("toml", 'node = [{ name = "a" }, { name = "b" }]\n' + TOML, "not listed: 'c'"),
         ("toml", TOML + '\n[[limit]]\nname = "x"\nrate = 1e6\namong = ["z"]', "no node 'z'"),
+        ("gml", GML, "no capacity is given for 'b' - 'c'"),
+        ("gml", GML[:-1], "ends too soon"),
+        ("gml", GML.replace('"b" ] node', "] node"), "line 4: GML needs a value for 'id'"),
+        ("gml", GML.replace('source "c" ', ""), "edge 5: it needs one 'source'"),
+        ("gml", GML.replace("directed 1", "directed yes"), "must be 0 or 1"),
+        ("gml", GML + GML, "one graph .* has 2"),
+        ("gml", GRAPHML, "this is XML, and not GML"),
+        ("xml", "<gexf><graph><nodes/></graph></gexf>", "this is GEXF, not GraphML"),
+        ("xml", '<network xmlns="urn:x"/>', "not GraphML: it starts with <network>"),
+        ("graphml", "<!DOCTYPE html><html><p>404", "a web page, not GraphML"),
+        ("json", '{"type": "FeatureCollection"}', "not a NetJSON .* 'FeatureCollection'"),
+        ("json", '{"nodes": [], "edges": []}', "not a NetJSON .* no type"),
         ("xlsx", CSV, "ends in one of .toml"),
     ],
 )
 def test_a_fault_is_named(read, suffix, content, words):
     with pytest.raises(InputError, match=words):
         read(suffix, content)
+
+
+@pytest.mark.parametrize(
+    ("label", "rate"),
+    [
+        ("< 2.5 Gbps", 2.5e9),
+        ("155Mb/s", 155e6),
+        ("10G", 1e10),
+        *((vague, 7.0) for vague in ("2x10G", "1-10 Gbps", "> 1 Gbps", "622 MB/s", "OC-3", "100")),
+    ],
+)
+def test_a_label_gives_the_rate_only_where_it_is_plainly_one(read, label, rate):
+    text = f'graph [ node [ id 0 ] node [ id 1 ] edge [ source 0 target 1 LinkLabel "{label}" ] ]'
+    assert rates(read("gml", text, default_rate=7.0)) == {"01": (rate, 0), "10": (rate, 0)}
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -115,6 +151,7 @@ def test_a_missing_file_is_named(tmp_path):
         ("csv", lambda: CSV + "," * 4_000_000, "more cells"),
         ("toml", lambda: "a = " + "[" * 100_000, "nested too deeply"),
         ("toml", lambda: "a." * 100_000 + "a = 1", "nested too deeply"),
+        ("gml", lambda: "a [" * 100_000, "64 levels"),
         ("json", lambda: '{"x": ' + "[" * 100_000, "recursion limit"),
         ("graphml", lambda: "<graphml>" * 100_000, "64 levels"),
         ("graphml", lambda: '<!DOCTYPE graphml [<!ENTITY b "c">]><a>&b;</a>', "DOCTYPE"),

@@ -40,13 +40,11 @@ class _Stages:
         self.fabric = fabric
         self.load: dict[tuple[int, int], float] = defaultdict(float)
         self.length: dict[int, float] = defaultdict(float)
-        self.onward: dict[int, list[int]] = defaultdict(list)
-        for a, b in fabric.hops:
-            self.onward[a].append(b)
+        self.onward: list[list[int]] = [row.nonzero()[0].tolist() for row in fabric.joined]
 
     def after(self, stage: int, a: int, b: int, size: float) -> dict[int, float]:
         """The load on each resource of a hop, were it to carry `size` more bytes."""
-        used = self.fabric.hops[a, b]
+        used = self.fabric.resources(a, b)
         return {
             r: self.load[stage, r] + used.count(r) * size / self.fabric.capacity.item(r)
             for r in used

@@ -4,7 +4,7 @@ They count payload against capacity, and leave out headers and latency.
 """
 
 import numpy as np
-lazy from scipy.sparse import csr_matrix
+lazy from scipy.sparse import csr_array
 lazy from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from thinwire.route.fabric import Fabric
@@ -34,7 +34,7 @@ def merge_bound(fabric: Fabric) -> float:
         return 0.0
     capacity = _link_capacity(fabric)
     bound = _shared_bound(fabric, received=1, transfers=2 * (n - 1))
-    for direction in (capacity, capacity.T):
+    for direction in [capacity] if (capacity == capacity.T).all() else [capacity, capacity.T]:
         bound = _cut_bound(direction, np.arange(len(capacity)) == 0, n, bound)
     return bound
 
@@ -69,7 +69,7 @@ def _shared_bound(fabric: Fabric, received: int, transfers: int) -> float:
                 bound = max(bound, messages / reach)
         bound = max(bound, transfers / total, (forced / fabric.capacity).max())
     crossings = np.bincount(fabric.uses[fabric.joined].ravel(), minlength=len(fabric.capacity))
-    for limit in np.flatnonzero(crossings[1:] >= len(fabric.hops)) + 1:
+    for limit in np.flatnonzero(crossings[1:] >= fabric.joined.sum()) + 1:
         if (fabric.uses[fabric.joined] == limit).any(axis=1).all():
             bound = max(bound, transfers / fabric.capacity[limit])
     return float(bound)
@@ -88,6 +88,7 @@ def _cut_bound(capacity: np.ndarray, sends: np.ndarray, workers: int, bound: flo
             (sets @ sends / ((sets @ capacity) * (1 - sets)).sum(axis=1)).max(initial=bound)
         )
 
+    links = csr_array(capacity)
     # Once a worker has been the sink, only sets that hold it are left to try.
     settled = np.zeros(len(capacity), bool)
     from_settled = np.zeros(len(capacity))
@@ -98,7 +99,7 @@ def _cut_bound(capacity: np.ndarray, sends: np.ndarray, workers: int, bound: flo
             in_two_hops = np.minimum(supply + from_settled * ~settled, capacity[:, sink]).sum()
             if supply[sink] + in_two_hops >= need * (1 - 1e-9):
                 break
-            inside = _least_cut(capacity / need, supply / need, sink)
+            inside = _least_cut(links, supply, need, sink)
             if not sends[inside].any():
                 break
             found = sends[inside].sum() / capacity[inside][:, ~inside].sum()
@@ -110,14 +111,19 @@ def _cut_bound(capacity: np.ndarray, sends: np.ndarray, workers: int, bound: flo
     return bound
 
 
-def _least_cut(capacity: np.ndarray, supply: np.ndarray, sink: int) -> np.ndarray:
-    """The nodes on the supply's side of the least cut; none, if a flow of 1 gets through."""
-    n = len(capacity)
-    network = np.zeros((n + 2, n + 2))
-    network[:n, :n], network[n, :n], network[n + 1, n] = capacity, supply, 1
-    graph = csr_matrix(np.ceil(np.minimum(network, 1) * _FLOW_UNITS).astype(np.int32))
-    spare = graph - maximum_flow(graph, n + 1, sink).flow
-    spare.eliminate_zeros()
+def _least_cut(links: csr_array, supply: np.ndarray, need: float, sink: int) -> np.ndarray:
+    """The nodes on the supply's side of the least cut; none, if a flow of `need` gets through."""
+    # Node n feeds the supplies, and node n + 1 feeds it no more than is needed.
+    n = len(supply)
+    capacity = np.concatenate([links.data, supply, [need]])
+    units = np.ceil(np.minimum(capacity / need, 1) * _FLOW_UNITS).astype(np.int32)
+    ends = np.concatenate([links.indices, np.arange(n + 1, dtype=np.int32)])
+    starts = np.concatenate([links.indptr, links.nnz + np.array([n, n + 1], np.int32)])
+    graph = csr_array((units, ends, starts), (n + 2, n + 2))
+    result = maximum_flow(graph, n + 1, sink)
     inside = np.zeros(n + 2, bool)
-    inside[breadth_first_order(spare, n + 1, return_predecessors=False)] = True
+    if result.flow_value < _FLOW_UNITS:
+        spare = graph - result.flow
+        spare.eliminate_zeros()
+        inside[breadth_first_order(spare, n + 1, return_predecessors=False)] = True
     return inside[:n]

@@ -10,6 +10,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from thinwire.route.fabric import Fabric
 from thinwire.route.plan import Plan, Tree, merge_groups
@@ -92,6 +93,7 @@ def _simulate(
     per_byte = (WIRE_FACTOR / fabric.capacity).tolist()
     free = [0.0] * len(per_byte)
     processor = [0.0] * fabric.size
+    resources = cache(fabric.resources)
 
     def batches(stop: _Stop) -> tuple[int, float, float]:
         """How many there are, and the pieces in each, and a piece's bytes with its header."""
@@ -115,7 +117,7 @@ def _simulate(
         _, pieces, size = batches(stop)
         for target in stop.onward:
             first = last = alone = 0.0
-            for resource in fabric.hops[stop.host, target.host]:
+            for resource in resources(stop.host, target.host):
                 one = size * per_byte[resource]
                 start = max(free[resource], ready)
                 free[resource] = done = start + one * pieces

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
 from thinwire.errors import InputError
 from thinwire.route.elements import Edge, listing
+from thinwire.route.hops import trace_hops
+from thinwire.route.paths import first_hops
 from thinwire.route.plan import Tree
 from thinwire.route.topology import Topology
 
 MOST_HOSTS = 1000
-_MOST_ENTRIES = 40_000_000
-_SEGMENT_BYTES = 1448
 
 
 class Fabric:
@@ -33,45 +32,14 @@ class Fabric:
         self.size, self.workers = len(self.names), len(topology.workers)
         self.servers = [self.index[s] for s in topology.named("server") if s in self.index]
 
-        rates = [np.inf] + [link.rate for link in topology.links]
-        loaded = {edge: [i + 1] for i, edge in enumerate(topology.link)}
-        for limit in topology.limits:
-            for edge in limit.links:
-                loaded[edge].append(len(rates))
-            rates.append(limit.rate)
-
-        self.hops: dict[tuple[int, int], list[int]] = {}
-        self.latency = np.zeros((self.size, self.size))
-        width = 1
-        for a, name in enumerate(self.names):
-            for other, path in topology.paths_from(name).items():
-                if (b := self.index.get(other, a)) == a:
-                    continue
-                used, latency, kept = [], 0.0, 1.0
-                for edge in pairwise(path):
-                    link = topology.link[edge]
-                    used += loaded[edge]
-                    latency += link.latency
-                    kept *= 1 - link.loss
-                if kept < 1:
-                    used.append(len(rates))
-                    rates.append(_lossy_rate(latency, 1 - kept))
-                self.hops[a, b], self.latency[a, b] = used, latency
-                width = max(width, len(used))
-                if width * self.size**2 > _MOST_ENTRIES:
-                    raise InputError(f"{name!r} > {other!r} crosses too many links and limits")
-
-        self.capacity = np.array(rates) / 8
-        self.uses = np.zeros((self.size, self.size, width), np.intp)
-        for hop, used in self.hops.items():
-            self.uses[hop][: len(used)] = used
+        self.capacity, self.uses, self.latency = trace_hops(topology, self.index)
         self.joined = self.uses[:, :, 0] > 0
         self.slowness = np.where(self.joined, (1 / self.capacity)[self.uses].max(axis=2), np.inf)
 
     @cached_property
     def uniform(self) -> bool:
         """Whether all hosts are workers, all pairs can talk, and all hops are alike."""
-        if self.size > self.workers or len(self.hops) < self.size * (self.size - 1):
+        if self.size > self.workers or self.joined.sum() < self.size * (self.size - 1):
             return False
         used = self.uses[self.joined]
         sharing = np.bincount(used.ravel())
@@ -82,6 +50,10 @@ class Fabric:
     def plain(self) -> bool:
         """Whether there are only workers and links, so that trees can reach the cut bound."""
         return len(self.topology.nodes) == self.workers and self.uses.shape[2] == 1
+
+    def resources(self, a: int, b: int) -> list[int]:
+        """Those of the hop a > b, without the padding."""
+        return [resource for resource in self.uses[a, b].tolist() if resource]
 
     def load(self, trees: Iterable[Tree]) -> np.ndarray:
         """The messages that each resource carries."""
@@ -102,13 +74,13 @@ class Fabric:
         """The hosts from a to b, ends included: the fewest hops, and of those the fastest."""
         path = [a]
         while path[-1] != b:
-            path.append(b if (path[-1], b) in self.hops else int(self._first_hop[path[-1], b]))
+            path.append(b if self.joined[path[-1], b] else int(self._first_hop[path[-1], b]))
         return path
 
     @cached_property
     def _first_hop(self) -> np.ndarray:
         slowest = self.slowness[self.joined].max()
-        return shortest_paths(1 + self.slowness / (slowest * self.size))[1]
+        return first_hops(1 + self.slowness / (slowest * self.size))
 
     def named(self, hops: Iterable[Sequence[int]]) -> tuple[Edge, ...]:
         """Hops by the names of their ends."""
@@ -126,23 +98,3 @@ def _connected_hosts(topology: Topology) -> tuple[str, ...]:
             "(in Python, Topology.read(file, largest_part=True))"
         )
     return tuple(name for name in topology.hosts if name in part)
-
-
-def shortest_paths(length: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distance and the first hop between all pairs (Floyd-Warshall).
-
-    SciPy has this, but importing it takes ten times as long as planning a small network.
-    """
-    distance = length.copy()
-    np.fill_diagonal(distance, 0)
-    first = np.tile(np.arange(len(length)), (len(length), 1))
-    for k in range(len(length)):
-        through = distance[:, k, None] + distance[k]
-        np.copyto(first, first[:, k, None].copy(), where=through < distance)
-        np.minimum(distance, through, out=distance)
-    return distance, first
-
-
-def _lossy_rate(latency: float, loss: float) -> float:
-    """What one TCP connection holds, in bit/s: MSS / RTT · √(3 / 2p) (Mathis et al., 1997)."""
-    return 8 * _SEGMENT_BYTES / max(2 * latency, 1e-4) * (1.5 / loss) ** 0.5

@@ -3,12 +3,13 @@
 from thinwire.route.cost import SMALLEST_CHUNK, costed
 from thinwire.route.fabric import MOST_HOSTS, Fabric
 from thinwire.route.packing import MOST_CHILDREN, Packing
-from thinwire.route.plan import Plan, Tree
+from thinwire.route.plan import MANY_WORKERS, Plan, Tree
 from thinwire.route.trees import hubs
 
 _LEVEL_MARGIN = 1.1  # each level of lossy merging must pay for itself by this factor
 _MOST_ROOTS = 8
 _UNITS_A_ROOT = 4
+_MOST_EDGES = MANY_WORKERS**2  # of all rotated trees together
 
 
 def plan_merge(fabric: Fabric, message_bytes: int, bound: float) -> Plan:
@@ -42,7 +43,7 @@ def _rotated(fabric: Fabric, chunks: int) -> list[Tree]:
     a ring all-reduce. With fewer, the inner places of the copies overlap as little as they can.
     """
     n = fabric.workers
-    count, fan = min(chunks, n), _least_fan(n)
+    count, fan = min(chunks, n, _MOST_EDGES // n), _least_fan(n)
     trees = []
     for root in (copy * n // count for copy in range(count)):
         turned = fabric.names[root:n] + fabric.names[:root]

@@ -18,7 +18,8 @@ import numpy as np
 
 from thinwire.route.arborescence import cheapest_parents
 from thinwire.route.cost import HEADER_BYTES, HOP_SECONDS, SMALLEST_PIECE
-from thinwire.route.fabric import Fabric, shortest_paths
+from thinwire.route.fabric import Fabric
+from thinwire.route.paths import distances
 from thinwire.route.plan import Tree
 
 MOST_CHILDREN = 8  # in a merge, wherever the network leaves a choice
@@ -68,7 +69,9 @@ class Packing:
         piece = min(message_bytes, SMALLEST_PIECE) + HEADER_BYTES
         delay = (fabric.latency + HOP_SECONDS + piece * fabric.slowness) / message_bytes
         self._delay = delay + (_LEVEL_CHARGE * bound if merge else 0.0)
-        self._distance = shortest_paths(self._delay)[0]
+        starts = [root for choices in roots for root in choices]
+        self._from_root = distances(self._delay, starts)
+        self._to_root = distances(self._delay.T.copy(), starts) if merge else {}
         for message, choices in enumerate(roots):
             self._step(message, choices[0])
 
@@ -151,11 +154,11 @@ class Packing:
         routes.append(route)
 
     def _route(self, root: int, price: np.ndarray, growth: np.ndarray, charge: float) -> _Route:
-        uses, delay, distance = self.fabric.uses, self._delay, self._distance
-        down, wait = self._span(root, uses, delay, distance[root], price, growth, charge)
+        uses, delay = self.fabric.uses, self._delay
+        down, wait = self._span(root, uses, delay, self._from_root[root], price, growth, charge)
         up: _Hops = ()
         if self.merge:
-            view = (uses.swapaxes(0, 1), delay.T, distance[:, root])
+            view = (uses.swapaxes(0, 1), delay.T, self._to_root[root])
             back, wait_up = self._span(root, *view, price, growth, charge)
             up, wait = tuple((b, a) for a, b in reversed(back)), wait + wait_up
         senders, receivers = zip(*down, *up, strict=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from thinwire.route.elements import Edge
 
 PATTERNS = ("multicast", "merge")
+MANY_WORKERS = 256  # Past this, a tree for each worker is too much to plan and to pass round.
 _MOST_GROUPS, _MOST_CHUNKS, _GROUP_BYTES = 8, 64, 4096
 
 

@@ -6,7 +6,7 @@ from thinwire.route.cost import LARGEST_PIECE
 from thinwire.route.fabric import Fabric
 from thinwire.route.merge import plan_merge
 from thinwire.route.multicast import plan_multicast
-from thinwire.route.plan import PATTERNS, Plan, Tree
+from thinwire.route.plan import MANY_WORKERS, PATTERNS, Plan, Tree
 from thinwire.route.topology import Topology
 
 # A merge codes each value again, so it needs more bytes than a multicast for the same accuracy.
@@ -20,9 +20,9 @@ def make_plan(
 ) -> Plan:
     """Plan a round in which each worker's encoded message has `message_bytes`.
 
-    `pattern` is "multicast", "merge" or "auto", which merges wherever there is a server, and
-    elsewhere takes a merge to need `merge_bytes` times the bytes. The same arguments give the same
-    plan.
+    `pattern` is "multicast", "merge" or "auto", which merges wherever there is a server or
+    there are over 256 workers, and elsewhere takes a merge to need `merge_bytes` times the bytes.
+    The same arguments give the same plan.
     """
     if pattern not in ("auto", *PATTERNS):
         raise InputError(f"pattern must be auto, multicast or merge, not {pattern!r}")
@@ -36,7 +36,7 @@ def make_plan(
         return plan_multicast(fabric, message_bytes, multicast_bound(fabric))
 
     merged = plan_merge(fabric, message_bytes, merge_bound(fabric))
-    if pattern == "merge" or fabric.servers:
+    if pattern == "merge" or fabric.servers or fabric.workers > MANY_WORKERS:
         return merged
     to_beat, bound = _CLEARLY * merge_bytes * merged.seconds, multicast_bound(fabric)
     if bound * message_bytes > to_beat:

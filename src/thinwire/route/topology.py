@@ -74,6 +74,9 @@ class Topology:
 
     def paths_from(self, source: str) -> dict[str, tuple[str, ...]]:
         """`path(source, b)` for every b that has one."""
+        if source not in self._paths and (link := self.access_link(source)):
+            onward = self.paths_from(link.target).items()
+            self._paths[source] = {b: (source, *path) for b, path in onward} | {source: (source,)}
         if source not in self._paths:
             found: dict[str, tuple[str, ...]] = {}
             queue: list[tuple[float, tuple[str, ...]]] = [(0.0, (source,))]
@@ -87,6 +90,13 @@ class Topology:
                         heapq.heappush(queue, (cost + 1 / link.rate, (*path, link.target)))
             self._paths[source] = found
         return self._paths[source]
+
+    def access_link(self, host: str) -> Link | None:
+        """The link to a switch, if no other leaves this host."""
+        match self._leaving.get(host):
+            case [link] if link.target in self._switches and host not in self._switches:
+                return link
+        return None
 
     @cached_property
     def _paths(self) -> dict[str, dict[str, tuple[str, ...]]]:
