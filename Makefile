@@ -1,21 +1,35 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,plot,lightning,transformers,accelerate,tensorboard,flower
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 
-# Without cached bytecode, each of the tests' many processes would compile PyTorch anew.
+# Without cached bytecode, each of the tests' many processes would compile PyTorch anew. Python
+# caches what it imports, which is far quicker than having pip compile all that it installs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu
 
 setup: .venv/ready
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
-	$(BIN)/python -c "import thinwire.lab.train, thinwire.route.planner, sklearn.datasets"
+# A .venv that an older Python made is replaced.
+.venv/python-3.15:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' || { \
+		echo "thinwire needs Python 3.15, and $(PYTHON) is older or missing." >&2; \
+		echo "Install it, and run: make PYTHON=python3.15 $(MAKECMDGOALS)" >&2; exit 1; }
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null \
+		|| $(PYTHON) -m venv --clear .venv
 	touch $@
 
-demo: setup
+# The demo does not wait for the frameworks that only the tests use.
+.venv/ready-for-demo: pyproject.toml .venv/python-3.15
+	$(INSTALL) ".[lab,plot]"
+	touch $@
+
+.venv/ready: pyproject.toml .venv/python-3.15
+	$(INSTALL) ".[lab,plot,dev,lightning,transformers,accelerate,tensorboard,flower]"
+	$(BIN)/python -c "import sklearn.datasets, thinwire.lab.train; thinwire.lab.train.warm_up()"
+	touch .venv/ready-for-demo $@
+
+demo: .venv/ready-for-demo
 	$(BIN)/thinwire demo
 
 test: setup
@@ -27,3 +41,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python benchmarks/results.py --check
+
+gpu: setup
+	$(BIN)/pytest --quiet tests/weights -m gpu
+	$(BIN)/python benchmarks/gpu.py

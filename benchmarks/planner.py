@@ -90,7 +90,8 @@ def main():
             report(f"{kind} meshes", meshes, args.bytes, "multicast")
     for pattern in ("multicast", "merge"):
         report("probed meshes", [probed(8, seed) for seed in seeds], args.bytes, pattern)
-    report("sparse mesh", [mesh(500, 3, 0)], args.bytes, "merge")
+    for n in (500, 1000):
+        report("sparse mesh", [mesh(n, 3, 0)], args.bytes, "merge")
     report("full mesh", [mesh(500, 500, 0)], args.bytes, "merge")
     for n in (64, 500):
         report("uniform", [Topology.uniform([f"n{i}" for i in range(n)], 1e7)], args.bytes, "merge")

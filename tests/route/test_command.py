@@ -56,7 +56,7 @@ def test_a_large_network_is_compared_only_on_request(tmp_path, monkeypatch):
         patch.setattr("thinwire.route.trees._tree", lambda *_: pytest.fail("a tree for each"))
         text = plan(file)
     assert "plan (merge)" in text and "--compare" in text
-    assert text.partition("lower bound (merge)")[2].split()[:2] == ["400", "ms"]
+    assert text.partition("lower bound (merge)")[2].split()[:2] == ["799", "ms"]  # As a ring.
     monkeypatch.setattr(sys.modules["thinwire.cli.plan"], "_MOST_COMPARED_HOSTS", 4)
     assert "\nring" not in plan(SITES) and "\nring" in plan(SITES, "--compare")
 

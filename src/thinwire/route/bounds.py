@@ -3,6 +3,8 @@
 They count payload against capacity, and leave out headers and latency.
 """
 
+from functools import cache
+
 import numpy as np
 lazy from scipy.sparse import csr_array
 lazy from scipy.sparse.csgraph import breadth_first_order, maximum_flow
@@ -88,7 +90,7 @@ def _cut_bound(capacity: np.ndarray, sends: np.ndarray, workers: int, bound: flo
             (sets @ sends / ((sets @ capacity) * (1 - sets)).sum(axis=1)).max(initial=bound)
         )
 
-    links = csr_array(capacity)
+    links = cache(lambda: csr_array(capacity))  # Many networks never need SciPy.
     # Once a worker has been the sink, only sets that hold it are left to try.
     settled = np.zeros(len(capacity), bool)
     from_settled = np.zeros(len(capacity))
@@ -99,7 +101,7 @@ def _cut_bound(capacity: np.ndarray, sends: np.ndarray, workers: int, bound: flo
             in_two_hops = np.minimum(supply + from_settled * ~settled, capacity[:, sink]).sum()
             if supply[sink] + in_two_hops >= need * (1 - 1e-9):
                 break
-            inside = _least_cut(links, supply, need, sink)
+            inside = _least_cut(links(), supply, need, sink)
             if not sends[inside].any():
                 break
             found = sends[inside].sum() / capacity[inside][:, ~inside].sum()

@@ -14,26 +14,20 @@ lazy from thinwire.route.files.table import parse as parse_table
 lazy from thinwire.route.files.toml import parse as parse_toml
 
 MOST_BYTES = 16_000_000
+SUFFIXES = {  # and what gives the parser of each, without importing the others
+    ".toml": lambda: parse_toml,
+    **dict.fromkeys([".csv", ".tsv", ".txt"], lambda: parse_table),
+    **dict.fromkeys([".graphml", ".xml"], lambda: parse_graphml),
+    ".gml": lambda: parse_gml,
+    **dict.fromkeys([".json", ".netjson"], lambda: parse_netjson),
+}
 
 
 def read(file: Path, default_rate: float | None) -> Elements:
-    draft = Draft(default_rate)
-    match file.suffix.lower():
-        case ".toml":
-            parse_toml(_text(file), draft)
-        case ".csv" | ".tsv" | ".txt":
-            parse_table(_text(file), draft)
-        case ".graphml" | ".xml":
-            parse_graphml(_text(file), draft)
-        case ".gml":
-            parse_gml(_text(file), draft)
-        case ".json" | ".netjson":
-            parse_netjson(_text(file), draft)
-        case _:
-            raise InputError(
-                "a topology file's name ends in one of "
-                ".toml, .csv, .tsv, .txt, .graphml, .xml, .gml, .json, .netjson"
-            )
+    if file.suffix.lower() not in SUFFIXES:
+        raise InputError(f"a topology file's name ends in one of {', '.join(SUFFIXES)}")
+    parse, draft = SUFFIXES[file.suffix.lower()](), Draft(default_rate)
+    parse(_text(file), draft)
     return draft.finish()
 
 
