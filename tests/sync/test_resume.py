@@ -1,8 +1,12 @@
 """Checkpoints: exact resume, other numbers of ranks, hosts with their own disks, and mishaps."""
 
 import io
+import random
+import re
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,8 +15,7 @@ import thinwire
 from tests.loops import agreed, dense, fit, flat, mlp, noise, push, seeded, sgd, trained
 from thinwire import load_checkpoint, save_checkpoint
 from thinwire.lab.simulate import simulate
-
-STORED = Path(__file__).parents[1] / "stored"
+from thinwire.sync import archive
 
 
 def adam(model):
@@ -145,19 +148,48 @@ def test_hosts_with_their_own_disks_leave_return_and_change_ranks(tmp_path):
         return lambda rank: tmp_path / hosts[rank]
 
     run(3, resuming(on("a", "b", "c"), 4, optimizer=adam, saves=[2, 4]))
-    assert run(2, resuming(on("c", "b"), 8, optimizer=adam, saves=[6, 8]))[1] == 4
+    with pytest.warns(UserWarning, match="no file of rank 0 of 3"):
+        assert run(2, resuming(on("c", "b"), 8, optimizer=adam, saves=[6, 8]))[1] == 4
     assert run(4, resuming(on("a", "new", "b", "c"), 10, optimizer=adam))[1] == 8
 
 
-@pytest.mark.parametrize("mishap", ["missing", "damaged"])
-def test_resume_takes_the_newest_checkpoint_that_all_ranks_have(tmp_path, mishap):
-    straight, _ = run(2, resuming(lambda _: tmp_path, 10, saves=[2, 4, 6, 8]))
+def test_a_leftover_on_a_returning_host_does_not_set_the_run_back(tmp_path):
+    def on(*hosts):
+        return lambda rank: tmp_path / hosts[rank]
+
+    run(2, resuming(on("a", "a"), 1, small, saves=[1]))
+    run(2, resuming(on("b", "c"), 4, small, saves=[2, 3, 4]))
+    with pytest.warns(UserWarning, match="no file of rank 1 of 2"):
+        assert run(2, resuming(on("a", "b"), 4, small))[1] == 4
+
+
+def flip_a_weight(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["model"]["2.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+MISHAPS = {
+    "missing": Path.unlink,
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:999]),
+    "flipped": flip_a_weight,
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+@pytest.mark.parametrize(("victims", "newest"), [({8: 1}, 6), ({8: 1, 6: 0}, 4)])
+def test_resume_takes_the_newest_checkpoint_that_is_whole(tmp_path, mishap, victims, newest):
+    straight, _ = run(2, resuming(lambda _: tmp_path, 10, small, saves=[2, 4, 6, 8]))
     assert len(list(tmp_path.glob("*.pt"))) == 2 * 3
-    newest = max(tmp_path.glob("*rank-1*"))
-    newest.unlink() if mishap == "missing" else newest.write_bytes(newest.read_bytes()[:999])
-    resumed, steps = run(2, resuming(lambda _: tmp_path, 10))
-    assert steps == 6
+    paths = [next(tmp_path.glob(f"*0{step}-run-*rank-{rank}*")) for step, rank in victims.items()]
+    for path in paths:
+        MISHAPS[mishap](path)
+    with nullcontext([]) if mishap == "missing" else pytest.warns(UserWarning) as caught:
+        resumed, steps = run(2, resuming(lambda _: tmp_path, 10, small))
+    assert steps == newest
     assert torch.equal(straight, resumed)
+    named = {str(each.message).partition(" is damaged")[0] for each in caught}
+    assert named == {str(path) for path in paths if mishap != "missing"}
 
 
 @pytest.fixture
@@ -176,9 +208,96 @@ def test_a_full_disk_is_named_and_spoils_nothing(tmp_path, alone):
     assert load_checkpoint(tmp_path, alone) == {"steps": 0, "epoch": 1}
 
 
+def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
+    model = nn.Linear(2, 2)
+    with thinwire.attach(model, sgd(model)) as sync:
+        with torch.utils.serialization.config.patch("save.compute_crc32", False):
+            path = save_checkpoint(tmp_path, sync, epoch=7)
+        saved, data, refused = flat(model), path.read_bytes(), 0
+        # Most of the file is the generators' states, and its index is at the end.
+        draw = random.Random(0)
+        for at in draw.sample(range(len(data)), 50) + draw.sample(range(-1000, 0), 100):
+            flipped = bytearray(data)
+            flipped[at] ^= 1 << draw.randrange(8)
+            path.write_bytes(flipped)
+            nn.init.zeros_(model.weight)
+            try:
+                assert load_checkpoint(tmp_path, sync) == {"epoch": 7, "steps": 0}
+                assert torch.equal(flat(model), saved)
+            except thinwire.InputError as error:
+                assert path.name in str(error)
+                refused += 1
+    assert refused > 50
+
+
+def test_parts_may_be_lists_and_dicts(tmp_path, alone):
+    def parts():
+        first, second = (adam(alone.model[i]) for i in (0, 2))
+        steps = torch.optim.lr_scheduler.MultiStepLR(first, [1])
+        return {"optimizer": [first, second], "rest": {"lr": (steps,), "best": 0.5}, "epoch": 0}
+
+    saved, fresh = parts() | {"epoch": 3}, parts()
+    for optimizer in saved["optimizer"]:
+        fit(alone.model, optimizer, 0, 1)
+    saved["rest"]["lr"][0].step()
+    save_checkpoint(tmp_path, alone, **saved)
+    returned = load_checkpoint(tmp_path, alone, **fresh)
+    for one, other in zip(saved["optimizer"], fresh["optimizer"], strict=True):
+        torch.testing.assert_close(one.state_dict()["state"], other.state_dict()["state"])
+    assert fresh["rest"]["lr"][0].last_epoch == 1
+    assert (returned["epoch"], returned["rest"]["best"]) == (3, 0.5)
+    assert "optimizer" not in returned
+    with pytest.raises(thinwire.InputError, match="no list of 1 under 'optimizer'"):
+        load_checkpoint(tmp_path, alone, optimizer=fresh["optimizer"][:1])
+    with pytest.raises(thinwire.InputError, match="no part named 'other' in 'rest'"):
+        load_checkpoint(tmp_path, alone, rest={"other": fresh["optimizer"][0]})
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])
+def test_every_generator_goes_on_where_it_was(tmp_path, alone, monkeypatch, kind):
+    class Elsewhere(torch.Tensor):
+        device = torch.device(kind, 0)
+
+    generator, module = torch.Generator(), getattr(torch, kind)
+    monkeypatch.setattr(module, "get_rng_state", lambda _: generator.get_state())
+    monkeypatch.setattr(module, "set_rng_state", lambda state, _: generator.set_state(state))
+    alone.model.register_buffer("far", torch.ones(1).as_subclass(Elsewhere), persistent=False)
+
+    def draw():
+        on_device = torch.rand(1, generator=generator)
+        return on_device.item(), torch.rand(1).item(), random.random(), np.random.randn()
+
+    save_checkpoint(tmp_path, alone)
+    drawn = draw()
+    load_checkpoint(tmp_path, alone)
+    assert draw() == drawn
+
+
+def test_large_tensors_load_in_pieces_and_a_hook_may_write_to_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "_PIECE", 50)
+    model = nn.Conv2d(16, 16, 3).to(memory_format=torch.channels_last)
+    with thinwire.attach(model, sgd(model)) as sync:
+        save_checkpoint(tmp_path, sync)
+        saved = model.weight.detach().clone()
+        nn.init.zeros_(model.weight)
+        load_checkpoint(tmp_path, sync)
+        assert torch.equal(model.weight, saved)
+
+        def double(_, state, *__):
+            state["weight"] *= 2
+
+        model.register_load_state_dict_pre_hook(double)
+        load_checkpoint(tmp_path, sync)
+        assert torch.equal(model.weight, 2 * saved)
+
+
 def test_what_cannot_be_saved_or_loaded_is_named(tmp_path, alone):
     with pytest.raises(thinwire.InputError, match=r"notes\['where'\] is a PosixPath"):
         save_checkpoint(tmp_path, alone, notes={"where": tmp_path})
+    path = save_checkpoint(tmp_path, alone)
+    torch.save(torch.load(path) | {"format": 99}, path)
+    with pytest.raises(thinwire.InputError, match=re.escape(f"{path} has format 99")):
+        load_checkpoint(tmp_path, alone)
     with pytest.raises(thinwire.InputError, match="format 99"):
         alone.load_state_dict(alone.state_dict() | {"format": 99})
     entry = {"residual": noise(3), "lead": noise(3)}
@@ -187,20 +306,3 @@ def test_what_cannot_be_saved_or_loaded_is_named(tmp_path, alone):
     save_checkpoint(tmp_path, alone).write_bytes(b"junk")
     with pytest.raises(thinwire.InputError, match="no checkpoint can be read"):
         load_checkpoint(tmp_path, alone)
-
-
-def stored_run(folder, until, saves=()):
-    def build():
-        return nn.ParameterList([torch.arange(60.0).view(6, 10)])
-
-    def loss(model, rank, step):
-        return (model[0] * torch.arange(60.0).view(6, 10).roll(7 * rank + step)).sum()
-
-    script = resuming(lambda _: folder, until, build, saves=saves, loss=loss, pattern="merge")
-    return run(2, script), dense(build(), 2, until, loss)
-
-
-def test_a_checkpoint_of_format_1_still_resumes():
-    (resumed, steps), expected = stored_run(STORED / "checkpoint-1", 5)
-    assert steps == 3
-    torch.testing.assert_close(resumed, expected, atol=1e-4, rtol=1e-5)

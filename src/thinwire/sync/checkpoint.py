@@ -1,187 +1,171 @@
 """Atomic checkpoints, a file for each rank, that resume on any number of ranks and disks."""
 
-import os
+import random
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
-from thinwire.errors import InputError, ThinwireError
-from thinwire.sync import serialization
+from thinwire.errors import InputError
+from thinwire.sync import resume, serialization
+from thinwire.sync.archive import Reader, pieces, save_atomically
 from thinwire.sync.base import Sync
+from thinwire.sync.resume import Contents, File, Mark
 
-FORMAT = 1
-KEPT = 3  # Ranks are at most one checkpoint apart, so all of them have one of these.
 _NAME = re.compile(r"step-(\d+)-run-([0-9a-f]{8})-rank-(\d+)-of-(\d+)\.pt")
 
 
-class _Mark(NamedTuple):
-    """Names a checkpoint: the files that the ranks of one run saved at one step."""
-
-    steps: int
-    run: str
-    world_size: int
-
-    def file(self, folder: Path, rank: int) -> Path:
-        return folder / f"step-{self.steps:09}-run-{self.run}-rank-{rank}-of-{self.world_size}.pt"
-
-
 def save_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> Path:
-    """Save the model, the sync's state, the random generator's, and each of `parts`.
+    """Save the model, the sync's state, the random generators', and each of `parts`.
 
-    A part is anything with a `state_dict`, such as an optimizer, or else plain data. Every rank
-    calls this after the same step. The file appears whole or not at all, and this rank's last
-    three are kept.
+    A part is anything with a `state_dict`, such as an optimizer, or plain data, or a list or dict
+    of parts. Every rank calls this after the same step. The file appears whole or not at all, and
+    this rank's last three are kept.
     """
-    folder, state = Path(folder), sync.state_dict()
+    folder = Path(folder)
     contents = {
-        "format": FORMAT,
+        "format": resume.FORMAT,
         "model": sync.model.state_dict(),
-        "sync": state,
-        "random": torch.get_rng_state(),
-        "cuda_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-        "parts": {
-            name: serialization.checked(
-                part.state_dict() if hasattr(part, "state_dict") else part, name
-            )
-            for name, part in parts.items()
-        },
+        "sync": (state := sync.state_dict()),
+        **_random_states(sync.model),
+        "parts": {name: serialization.checked(_state_of(p), name) for name, p in parts.items()},
     }
-    mark = _Mark(state["steps"], sync.run, sync.world_size)
-    path = mark.file(folder, sync.rank)
-    save_atomically(contents, path, folder / f"rank-{sync.rank}.partial")
-    found = [(m, rank) for m, rank in _files(folder) if m.steps <= mark.steps]
-    recent = sorted({m.steps for m, _ in found})[-KEPT:]
-    for old, rank in found:
-        if old.steps < recent[0] and rank % sync.world_size == sync.rank:
-            old.file(folder, rank).unlink(missing_ok=True)
+    steps, rank, size = state["steps"], sync.rank, sync.world_size
+    path = folder / f"step-{steps:09}-run-{sync.run}-rank-{rank}-of-{size}.pt"
+    save_atomically(contents, path, folder / f"rank-{rank}.partial")
+    found = [file for file in _files(folder) if file.mark.steps <= steps]
+    oldest = sorted({file.mark.steps for file in found})[-resume.KEPT :][0]
+    for file in found:
+        if file.mark.steps < oldest and file.rank % size == rank:
+            Path(file.path).unlink(missing_ok=True)
     return path
 
 
-def save_atomically(contents: Any, path: Path, partial: Path) -> None:
-    """`torch.save`, through the file `partial`, so that no power cut can leave half a file."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # The latter is how torch's writer fails.
-        with suppress(OSError):
-            partial.unlink()
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise ThinwireError(f"cannot save {path}: {cause}. Earlier files are intact.") from None
-
-
 def load_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> dict[str, Any] | None:
-    """Resume from the newest checkpoint that all ranks saved; None if there is none.
+    """Resume from the newest checkpoint that is whole; None if there is none.
 
     Every rank calls this, after `attach`. Each of `parts` is given its saved state, and the
     other saved parts are returned, with `"steps"`. The residuals of all saved ranks are kept,
     and a rank that has no file gets the rest from one that has.
     """
-    folder = Path(folder)
-    unreadable: list[str] = []
-    files = _files(folder)
-    while True:
-        disks = [{(_Mark(*m), rank) for m, rank in disk} for disk in _gather(sync, files)]
-        if not any(disks):
-            if any(damaged := _gather(sync, unreadable)):
-                raise InputError(f"no checkpoint can be read: {next(filter(None, damaged))[0]}")
+    with Reader() as reader:
+        choice = resume.choose(_files(Path(folder)), sync.rank, resume.gather_of(sync), reader)
+        if choice is None:
             return None
-        mark = _choose(set().union(*disks))
-        takers = _deal(mark, disks)
-        loaded = []
-        for rank in takers[sync.rank]:
-            try:
-                loaded.append(_read(mark.file(folder, rank)))
-            except _Unreadable as error:
-                unreadable.append(str(error))
-                files.remove((mark, rank))
-        if all(_gather(sync, len(loaded) == len(takers[sync.rank]))):
-            break
+        resume.warn_of_lost_ranks(choice, folder)
+        saved, states = resume.complete(sync, choice, reader, _common)
+        takers = list(_pair(parts, saved["parts"], "", f"the checkpoint in {folder}"))
+        try:
+            sync.model.load_state_dict(saved["model"])
+        except RuntimeError as error:
+            raise InputError(f"the checkpoint in {folder} is of another model: {error}") from None
+        sync.load_state_dict(states)
+        for _, part, state in takers:
+            if part is not None:
+                load_part(part, state)
+        if choice.files:
+            _set_random_states(sync.model, saved)
+        # Plain data cannot be given its state, so a part that has any is returned too.
+        loaded = parts.keys() - {name for name, part, _ in takers if part is None}
+        rest = {name: value for name, value in saved["parts"].items() if name not in loaded}
+        return serialization.copied(rest) | {"steps": choice.mark.steps}
 
-    own = loaded[0] if loaded else None
-    if not all(takers):
-        assert sync.group is not None
-        chain = [next(r for r, taken in enumerate(takers) if taken)]
-        chain += [rank for rank, taken in enumerate(takers) if not taken]
-        common = own and {
-            "model": serialization.checked(own["model"], "the model")
-            if sync.rank == chain[0]
-            else None,
-            "sync": own["sync"] | {"tensors": {}, "merges": []},
-            "parts": own["parts"],
-        }
-        received = serialization.pass_along(sync.group, chain, common)
-        own = own or received
-    assert own is not None
-    if absent := [name for name in parts if name not in own["parts"]]:
-        raise InputError(f"the checkpoint in {folder} has no part named {absent[0]!r}")
-    try:
-        sync.model.load_state_dict(own["model"])
-    except RuntimeError as error:
-        raise InputError(f"the checkpoint in {folder} is of another model: {error}") from None
-    sync.load_state_dict([each["sync"] for each in loaded or [own]])
-    for name, part in parts.items():
-        part.load_state_dict(own["parts"][name])
-    if loaded:
-        torch.set_rng_state(own["random"])
-        if own["cuda_random"] is not None and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(own["cuda_random"])
-    return {name: v for name, v in own["parts"].items() if name not in parts} | {
-        "steps": mark.steps
+
+def load_part(part: Any, state: Any) -> None:
+    """`part.load_state_dict`, leaving it with no tensor that is mapped from the file."""
+    if isinstance(part, Optimizer):
+        part.state.clear()  # Or the old moments and the new would be held at once.
+    part.load_state_dict(state if isinstance(part, nn.Module) else serialization.copied(state))
+
+
+def _state_of(part: Any) -> Any:
+    if hasattr(part, "state_dict"):
+        return part.state_dict()
+    if isinstance(part, Mapping) and _has_state(part):
+        return {key: _state_of(each) for key, each in part.items()}
+    if isinstance(part, list | tuple) and _has_state(part):
+        return [_state_of(each) for each in part]
+    return part
+
+
+def _has_state(part: Any) -> bool:
+    if isinstance(part, Mapping | list | tuple):
+        return any(map(_has_state, part.values() if isinstance(part, Mapping) else part))
+    return hasattr(part, "state_dict")
+
+
+def _pair(parts: Any, saved: Any, name: str, source: str) -> Iterator[tuple[str, Any, Any]]:
+    """For each object in `parts`: its keyword, itself (None for plain data) and its saved state."""
+    if isinstance(parts, list | tuple):
+        if not isinstance(saved, list | tuple) or len(saved) != len(parts):
+            raise InputError(f"{source} has no list of {len(parts)} under {name!r}")
+        parts, saved = dict(enumerate(parts)), dict(enumerate(saved))
+    for key, part in parts.items():
+        if not isinstance(saved, Mapping) or key not in saved:
+            raise InputError(f"{source} has no part named {key!r}" + f" in {name!r}" * bool(name))
+        if hasattr(part, "load_state_dict"):
+            yield name or key, part, saved[key]
+        elif _has_state(part) and isinstance(part, Mapping | list | tuple):
+            yield from _pair(part, saved[key], name or key, source)
+        else:
+            yield name or key, None, saved[key]
+
+
+def _common(saved: Contents) -> Contents:
+    """What a rank with no file needs. A weight that is its shared value rounded is left to that."""
+    model, exact = serialization.checked(saved["model"], "the model"), {}
+    for name, entry in saved["sync"]["tensors"].items():
+        weight, shared = model.get(name), entry.get("shared")
+        if weight is None or shared is None or weight.shape != shared.shape:
+            continue
+        if all(torch.equal(w, x.to(w.dtype)) for w, x in pieces(weight, shared)):
+            exact[_place(weight)] = shared  # By place, for the other names of a tied weight.
+    model = serialization.checked(model, "the model", lambda t: exact.get(_place(t), t))
+    return {"model": model, "parts": saved["parts"]}
+
+
+def _place(tensor: torch.Tensor) -> Any:
+    return tensor.layout == torch.strided and (tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
+def _files(folder: Path) -> list[File]:
+    matches = filter(None, (_NAME.fullmatch(path.name) for path in folder.glob("step-*.pt")))
+    return [File(Mark(int(m[1]), m[2], int(m[4])), int(m[3]), str(folder / m[0])) for m in matches]
+
+
+def _accelerators(model: nn.Module) -> list[torch.device]:
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    return sorted((each for each in devices if each.type not in ("cpu", "meta")), key=str)
+
+
+def _random_states(model: nn.Module) -> Contents:
+    numpy: Any = np.random.get_state(legacy=False)
+    numpy["state"] = {key: np.asarray(value).tolist() for key, value in numpy["state"].items()}
+    return {
+        "random": torch.get_rng_state(),
+        "device_random": [
+            [device.type, torch.get_device_module(device).get_rng_state(device)]
+            for device in _accelerators(model)
+        ],
+        "python_random": random.getstate(),
+        "numpy_random": numpy,
     }
 
 
-class _Unreadable(Exception):
-    pass
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-        found = contents["format"]
-    except Exception as error:  # A damaged archive fails in many ways.
-        raise _Unreadable(f"{path} is damaged ({type(error).__name__})") from None
-    if found != FORMAT:
-        raise InputError(f"{path} has format {found}, and this release reads {FORMAT}")
-    return contents
-
-
-def _files(folder: Path) -> list[tuple[_Mark, int]]:
-    matches = filter(None, (_NAME.fullmatch(path.name) for path in folder.glob("step-*.pt")))
-    return [(_Mark(int(m[1]), m[2], int(m[4])), int(m[3])) for m in matches]
-
-
-def _gather(sync: Sync, value: Any) -> list[Any]:
-    return [value] if sync.group is None else sync.group.gather(value)
-
-
-def _choose(files: set[tuple[_Mark, int]]) -> _Mark:
-    """The newest checkpoint, unless the one before it has the files of ranks that it lacks."""
-    ranks: dict[_Mark, set[int]] = {}
-    for mark, rank in files:
-        ranks.setdefault(mark, set()).add(rank)
-    marks = sorted(ranks, key=lambda m: (m.steps, len(ranks[m]) / m.world_size, m), reverse=True)
-    newest = marks[0]
-    if len(ranks[newest]) < newest.world_size:
-        for before in marks[1:2]:
-            if len(ranks[before]) == before.world_size or ranks[before] > ranks[newest]:
-                return before
-    return newest
-
-
-def _deal(mark: _Mark, disks: Sequence[set[tuple[_Mark, int]]]) -> list[list[int]]:
-    """For each rank, the saved ranks whose files it loads: its own if it can, and a fair share."""
-    takers = [[rank] if (mark, rank) in disk else [] for rank, disk in enumerate(disks)]
-    for saved in range(mark.world_size):
-        able = [rank for rank, disk in enumerate(disks) if (mark, saved) in disk]
-        if able and saved not in able:
-            takers[min(able, key=lambda rank: len(takers[rank]))].append(saved)
-    return takers
+def _set_random_states(model: nn.Module, saved: Contents) -> None:
+    torch.set_rng_state(saved["random"].clone())
+    # By order, not by index: a rank may be given another of its machine's devices.
+    states = saved.get("device_random", [["cuda", saved.get("cuda_random")]])
+    for device, (kind, state) in zip(_accelerators(model), states, strict=False):
+        if device.type == kind and state is not None:
+            torch.get_device_module(device).set_rng_state(state.clone(), device)
+    if "python_random" in saved:
+        random.setstate(saved["python_random"])
+        np.random.set_state(saved["numpy_random"])

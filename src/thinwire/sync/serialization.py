@@ -1,7 +1,10 @@
 """Nested plain data with tensors in it, which is safe to store and to send without pickle."""
 
+import hashlib
+import math
+import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,22 +12,27 @@ import torch
 
 from thinwire.errors import InputError
 from thinwire.net.collective import Group
-from thinwire.rounds.broadcast import copy_along
+from thinwire.rounds.broadcast import copy_along, raw
+from thinwire.sync.archive import Reader, pieces
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "Counter": Counter}
+_ALIGNMENT = 16  # Bytes, enough for any element.
+_IN_FLIGHT = 4 << 20  # Bytes that the first rank may send before it waits for the last.
 
 
-def checked(value: Any, name: str) -> Any:
-    """`value` in the types that `torch.load` opens by default."""
+def checked(value: Any, name: str, each: Callable[[torch.Tensor], Any] = lambda t: t) -> Any:
+    """`value` in the types that `torch.load` opens by default, with `each` of its tensors."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, torch.Tensor) or type(value) in (type(None), bool, int, float, str):
+    if isinstance(value, torch.Tensor):
+        return each(value)
+    if type(value) in (type(None), bool, int, float, str):
         return value
     if isinstance(value, Mapping):
-        items = {checked(k, name): checked(v, f"{name}[{k!r}]") for k, v in value.items()}
+        items = {checked(k, name): checked(v, f"{name}[{k!r}]", each) for k, v in value.items()}
         return Counter(items) if isinstance(value, Counter) else items
     if isinstance(value, list | tuple):
-        entries = [checked(each, name) for each in value]
+        entries = [checked(v, f"{name}[{i}]", each) for i, v in enumerate(value)]
         return entries if isinstance(value, list) else tuple(entries)
     raise InputError(
         f"{name} is a {type(value).__name__}, which a checkpoint cannot hold: "
@@ -32,34 +40,79 @@ def checked(value: Any, name: str) -> Any:
     )
 
 
-def pass_along(group: Group, chain: Sequence[int], value: Any) -> Any:
-    """The first rank's checked value, on the ranks of `chain`. All ranks call it."""
-    tensors: list[torch.Tensor] = []
-    outline = group.gather(_outline(value, tensors) if group.node == chain[0] else None)[chain[0]]
-    if group.node != chain[0]:
-        value = _blank(outline, tensors)
-    copy_along(group, chain, tensors)
-    return value
+def copied(value: Any) -> Any:
+    """A checked value with tensors of its own, for one who keeps them, as an optimizer does."""
+    return checked(value, "the saved state", lambda tensor: torch.empty_like(tensor).copy_(tensor))
 
 
-def _outline(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """`value` for JSON. Its tensors go into `tensors`."""
+def pass_along(
+    group: Group, chain: Sequence[int], value: Any, held: Iterable[torch.Tensor], reader: Reader
+) -> Any:
+    """The first rank's checked value, on the ranks of `chain`. All ranks call it.
+
+    Equal tensors travel once, and one that every receiver has among `held` does not travel.
+    """
+    sends, receives = group.node == chain[0], group.node in chain[1:]
+    tensors = {_digest(tensor): tensor for tensor in held} if receives else {}
+    present = group.gather(list(tensors))
+    outline = _outline(value, tensors) if sends else None
+    known = set.intersection(*(set(present[rank]) for rank in chain[1:]))
+    wanted = {key: _kind(t) for key, t in tensors.items() if sends and key not in known}
+    outline, wanted = group.gather([outline, wanted])[chain[0]]
+
+    # The receivers collect them in a file, as together they may be several times the model.
+    with tempfile.TemporaryFile() as spool:
+        starts, unconfirmed = {}, 0
+        for key, (dtype, shape) in wanted.items():
+            starts[key] = spool.tell()
+            whole = tensors[key] if sends else torch.empty((), dtype=getattr(torch, dtype))
+            for (piece,) in pieces(whole.expand(shape)):
+                data = piece.clone(memory_format=torch.contiguous_format)
+                copy_along(group, chain, [data])
+                if receives:
+                    spool.write(raw(data).data)
+                if (unconfirmed := unconfirmed + data.nbytes) >= _IN_FLIGHT:
+                    group.gather()
+                    unconfirmed = 0
+            spool.write(bytes(_ALIGNMENT - spool.tell() % _ALIGNMENT))
+        if not receives:
+            return value
+        data = reader.read_bytes(spool) if wanted else torch.empty(0)
+    for key, (dtype, shape) in wanted.items():
+        size = math.prod(shape) * getattr(torch, dtype).itemsize
+        tensors[key] = data.narrow(0, starts[key], size).view(getattr(torch, dtype)).view(shape)
+    return _filled(outline, tensors)
+
+
+def _kind(tensor: torch.Tensor) -> tuple[str, list[int]]:
+    return str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    total = hashlib.sha256(repr(_kind(tensor)).encode())
+    for (piece,) in pieces(tensor.detach()):
+        total.update(raw(piece.clone(memory_format=torch.contiguous_format)).data)
+    return total.hexdigest()[:24]
+
+
+def _outline(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """`value` for JSON. Its tensors go into `tensors`, by their digests."""
     if isinstance(value, torch.Tensor):
-        tensors.append(value.to_dense())
-        return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
+        dense = value.detach().to_dense()
+        tensors[key := _digest(dense)] = dense
+        return ["tensor", key]
     if isinstance(value, dict | list | tuple):
         entries = value.items() if isinstance(value, dict) else value
         return [type(value).__name__, *(_outline(each, tensors) for each in entries)]
     return value
 
 
-def _blank(outline: Any, tensors: list[torch.Tensor]) -> Any:
-    """The inverse of `_outline`, with tensors that are yet to be filled."""
+def _filled(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """The inverse of `_outline`."""
     if not isinstance(outline, list):
         return outline
     kind, *rest = outline
     if kind == "tensor":
-        tensors.append(torch.empty(rest[1], dtype=getattr(torch, rest[0])))
-        return tensors[-1]
-    entries = [_blank(each, tensors) for each in rest]
+        return tensors[rest[0]]
+    entries = [_filled(each, tensors) for each in rest]
     return _CONTAINERS[kind](dict(entries) if kind == "Counter" else entries)
