@@ -43,7 +43,7 @@ def test_each_frame_arrives_once_and_in_order(seed, loss, window, first):
         sender.send((0, 0), (b"", data))
         got += converse(sender, receiver, wires, lambda: chance.random() < loss)
     for _ in range(300):
-        sender.beat(ask=True)
+        sender.acknowledge(ask=True)
         got += converse(sender, receiver, wires, lambda: chance.random() < loss)
     assert got == sent
     assert sender.settled

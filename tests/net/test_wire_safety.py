@@ -1,5 +1,6 @@
 """ZeroMQ on loopback, through a proxy that records the bytes and resets the connections."""
 
+import random
 import socket
 import struct
 import threading
@@ -10,7 +11,7 @@ import pytest
 import torch
 import zmq
 
-from tests.loops import agreed, flat, loss_of, mlp, trained
+from tests.loops import agreed, fit, flat, loss_of, mlp, sgd, trained
 from thinwire.lab.simulate import simulate
 from thinwire.net.transport import MAX_FRAME, Endpoint
 from thinwire.net.trust import curve_pair
@@ -24,6 +25,10 @@ class Proxies:
 
     def __init__(self, key):
         self.key, self.seen, self.open, self.endpoints = key, bytearray(), [], {}
+        self.passes = len
+        """How much of some data gets through. If not all does, the connection is reset."""
+        self.dead = set()
+        """Connections that stay open, but carry nothing."""
 
     def listen(self, endpoint):
         transport = ZeroMQTransport(replace(endpoint, key=self.key))
@@ -49,13 +54,13 @@ class Proxies:
             source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(65536):
                 self.seen += data
-                target.sendall(data)
-
-    def reset(self):
-        ends, self.open = self.open, []
-        for end in ends:
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
+                count = 0 if source in self.dead else self.passes(data)
+                target.sendall(data[:count])
+                if 0 < count < len(data):
+                    break
+        with suppress(OSError):
+            if target not in self.dead:
+                target.shutdown(socket.SHUT_RD)  # Its own pump ends, and resets it.
 
 
 @pytest.mark.parametrize("key", [KEY, None], ids=["key", "no key"])
@@ -66,16 +71,54 @@ def test_a_capture_shows_the_weights_only_without_a_key(key):
     assert (flat(mlp())[:8].numpy().tobytes() in proxies.seen) == (key is None)
 
 
-def test_reset_connections_lose_and_repeat_nothing():
+def weights_at_each_step(timeout=60, before=lambda rank, step: None, **options):
+    def script(me):
+        model, kept = mlp(), []
+        optimizer = sgd(model)
+        with me.attach(model, optimizer, timeout=timeout, **options):
+            for step in range(6):
+                before(me.rank, step)
+                fit(model, optimizer, me.rank, [step])
+                kept.append(torch.cat([t.reshape(-1) for t in model.state_dict().values()]))
+        return torch.stack(kept)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [(KEY, {"ratio": 2, "pattern": "multicast"}), (None, {"ratio": 1, "pattern": "merge"})],
+    ids=["multicast", "merge"],
+)
+def test_resets_in_the_middle_of_frames_lose_and_repeat_nothing(key, options):
+    proxies, chance, cuts, due = Proxies(key), random.Random(0), [], []
+
+    def passes(data):
+        """Only an update is this long, so the cut falls inside a round and inside a frame."""
+        if len(data) > 2000:
+            with suppress(IndexError):
+                cuts.append(due.pop())
+                return chance.randrange(100, len(data) - 100)
+        return len(data)
+
+    proxies.passes = passes
+    script = weights_at_each_step(8, lambda rank, step: rank and due.append(step), **options)
+    result = agreed(simulate(3, script, proxies.listen))
+    assert len(set(cuts)) >= 5
+    assert torch.equal(result, agreed(simulate(3, weights_at_each_step(**options))))
+
+
+def test_connections_that_die_silently_are_replaced():
+    """As when a router forgets them. TCP sees nothing wrong, for the proxy still acknowledges."""
     proxies = Proxies(KEY)
 
-    def loss(model, rank, step):
-        if rank == 0 and step in (2, 3, 6):
-            proxies.reset()
-        return loss_of(model, rank, step)
+    def before(rank, step):
+        if (rank, step) == (0, 3):
+            proxies.dead.update(proxies.open)
 
-    result = agreed(simulate(3, trained(loss=loss, ratio=2), proxies.listen))
-    assert torch.equal(result, agreed(simulate(3, trained(ratio=2))))
+    result = agreed(simulate(2, weights_at_each_step(5, before, ratio=5), proxies.listen))
+    assert proxies.dead
+    assert torch.equal(result, agreed(simulate(2, weights_at_each_step(ratio=5))))
 
 
 def test_strangers_can_neither_read_nor_send():

@@ -1,6 +1,7 @@
 """Exchanges that all members make at the same point, for starting and ending a run."""
 
 import json
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from thinwire.net.mesh import Mesh
 from thinwire.net.message import Key, Kind
 
 _ALL_PAIRS = 8  # Larger groups gather through node 0: one more hop, but far fewer messages.
+_FAN_BYTES = 32_768  # A broadcast has as many children a node as this pays for, and at least two.
 
 
 class Group:
@@ -37,15 +39,29 @@ class Group:
         if self.size <= _ALL_PAIRS:
             return [json.loads(bytes(data)) for data in self.gather_bytes(text)]
         self._count += 1
-        mesh = self.mesh
         if self.node:
-            mesh.send(0, self._key(self.node), text)
-            return json.loads(bytes(mesh.mailbox.take([self._key(0)])[0].payload))
-        messages = mesh.mailbox.take([self._key(node) for node in self._others])
-        text = b"[%s]" % b",".join([text, *(message.payload for message in messages)])
-        for node in self._others:
-            mesh.send(node, self._key(0), text)
-        return json.loads(text)
+            self.mesh.send(0, self._key(self.node), text)
+            return self.broadcast(None, 0)
+        messages = self.mesh.mailbox.take([self._key(node) for node in self._others])
+        texts = [text, *(bytes(message.payload) for message in messages)]
+        return self.broadcast(list(map(json.loads, texts)), 0)
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        """The source's value, through JSON.
+
+        It goes down a tree, so that the source sends no more than any other member does.
+        """
+        self._count += 1
+        key = self._key(source)
+        data: bytes | memoryview
+        if self.node == source:
+            data = zlib.compress(json.dumps(value, separators=(",", ":")).encode())
+        else:
+            data = self.mesh.mailbox.take([key])[0].payload
+        fan, place = max(_FAN_BYTES // len(data), 2), (self.node - source) % self.size
+        for child in range(fan * place + 1, min(fan * (place + 1) + 1, self.size)):
+            self.mesh.send((source + child) % self.size, key, data)
+        return json.loads(zlib.decompress(data))
 
     def pass_along(self, chain: Sequence[int], data: memoryview) -> None:
         """Copy the first node's `data` into that of the others, each of which feeds the next.

@@ -13,13 +13,15 @@ from typing import Any
 import torch.distributed as dist
 
 from thinwire.errors import InputError, ThinwireError
+from thinwire.net.addresses import is_loopback
 from thinwire.net.transport import Endpoint, Transport
 from thinwire.net.trust import read_key, require_key
-from thinwire.net.zeromq import ZeroMQTransport, is_loopback
+from thinwire.net.zeromq import ZeroMQTransport
 
-MAX_NODES = 1024
+MAX_NODES = 256  # Every node connects to every other, and knows every link.
 ARRIVAL = 5  # Ranks may be this many timeouts late to the start, as they load their data.
 
+_BOOT, _NETWORK = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/net")
 _meetings = itertools.count()
 _hosted: dict[int, Any] = {}  # Stores that this process serves, by port, kept for later meetings.
 
@@ -45,9 +47,17 @@ def place() -> tuple[int, int]:
         return dist.get_rank(), dist.get_world_size()
     workers = _number("WORLD_SIZE", "1")
     rank = _number("RANK") if workers > 1 else 0
-    if not rank < workers <= MAX_NODES:
-        raise InputError(f"RANK={rank} must be below WORLD_SIZE={workers}, at most {MAX_NODES}")
+    if rank >= workers:
+        raise InputError(f"RANK={rank} must be below WORLD_SIZE={workers}")
     return rank, workers
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise InputError(
+            f"a run can have at most {MAX_NODES} ranks and relays, not {nodes}. "
+            "For more devices, use thinwire.integrations.flower."
+        )
 
 
 def find_rendezvous(timeout: float, insecure: bool, relay: bool = False) -> Rendezvous:
@@ -58,9 +68,11 @@ def find_rendezvous(timeout: float, insecure: bool, relay: bool = False) -> Rend
             "thinwire.integrations.flower works without it."
         )
     rank, workers = (None, 0) if relay else place()
+    check_size(workers)
     key, store = read_key(), None
     if dist.is_initialized():
-        store = dist.distributed_c10d._get_default_store()
+        assert dist.group.WORLD is not None
+        store = dist.group.WORLD.get_group_store()
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
     name = getattr(store, "host", None) or os.environ.get("MASTER_ADDR", "")
@@ -74,7 +86,7 @@ def find_rendezvous(timeout: float, insecure: bool, relay: bool = False) -> Rend
         store = _open_store(master, _number("MASTER_PORT"), serves, ARRIVAL * timeout)
     store = dist.PrefixStore(f"thinwire/{next(_meetings)}", store)
     node = os.environ.get("THINWIRE_NODE", "")
-    return Rendezvous(store, rank, workers, node, key, _machine(), host, master)
+    return Rendezvous(store, rank, workers, node, key, _machine(host, master), host, master)
 
 
 def _number(variable: str, default: str = "") -> int:
@@ -133,9 +145,9 @@ def _await_master(master: str, port: int, seconds: float) -> None:
             time.sleep(0.05)
 
 
-def _machine() -> str:
+def _machine(host: str, master: str) -> str:
     """Equal for two processes only if they share a loopback interface."""
-    boot, network = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/net")
-    if boot.exists() and network.exists():
-        return f"{boot.read_text().strip()} {network.stat().st_ino}"
-    return socket.gethostname()
+    if _BOOT.exists() and _NETWORK.exists():
+        return f"{_BOOT.read_text().strip()} {_NETWORK.stat().st_ino}"
+    # Two laptops can have one name, but they do not also reach the master by the same addresses.
+    return f"{socket.gethostname()} {host} {master}"

@@ -74,7 +74,7 @@ class Link:
         self.stopwatch.start()
         self._transmit((b"", b""))
 
-    def beat(self, ask: bool = False) -> None:
+    def acknowledge(self, ask: bool = False) -> None:
         """Show how far we have got; `ask` for the same in return."""
         self._emit(_ASK if ask else 0, self.queue.next)
 
@@ -93,12 +93,12 @@ class Link:
             self._asked_again = False
             self._owed_frames += 1
             self._owed_bytes += len(frame)
-        # A request can be lost too, so each beat that shows the gap repeats it.
+        # A request can be lost too, so each acknowledgement that shows the gap repeats it.
         if 0 < ahead < _WRAP // 2 and (not self._asked_again or not flags & (DATA | _AGAIN)):
             self._asked_again = True
             self._emit(_AGAIN, queue.next)
         elif flags & _ASK or self._owed_frames >= _ACK_FRAMES or self._owed_bytes >= _ACK_BYTES:
-            self.beat()
+            self.acknowledge()
         while queue.waiting and queue.in_flight < queue.window:
             self._transmit(heapq.heappop(queue.waiting)[2])
         return memoryview(frame)[_HEADER.size :] if fresh else None

@@ -83,7 +83,7 @@ class Links:
             else:
                 due = link.idle >= min(pulse, _ASKING_SECONDS)
             if due:
-                link.beat(ask=True)
+                link.acknowledge(ask=True)
         if not self.connected:
             return {}
         before, silent = state.detours, state.silent
@@ -111,7 +111,7 @@ class Links:
         if (detours := self.state.detours) is not before:
             for link in self.present:
                 if detours.get(link.peer) != before.get(link.peer) and not link.settled:
-                    link.beat(ask=True)
+                    link.acknowledge(ask=True)
 
     def _carry(self, peer: int, frame: bytes) -> bool:
         state = self.state

@@ -58,7 +58,7 @@ class LinkState:
         for peer, silence in self._silence.items():
             self._silence[peer] = 0.0 if peer in heard else silence + pulses
         silent = frozenset(peer for peer, silence in self._silence.items() if silence >= _DOWN)
-        if silent != self.silent - self.gone:
+        if silent != self.silent:
             self._adopt({self.node: Advert(self._advert(self.node).number + 1, silent)})
         lost = {node: self._causes[node] for node, age in self._absence.items() if age >= _LOST}
         return {node: node if cause in self._parents else cause for node, cause in lost.items()}
@@ -79,7 +79,6 @@ class LinkState:
         """Count these nodes as gone, and those too that could only ever be reached through them."""
         self.gone.update(nodes)
         self.gone.update(set(range(len(self.neighbours))) - self._tree(hopeful=True).keys())
-        self._silence = {p: age for p, age in self._silence.items() if p not in self.gone}
         self._search()
 
     def _advert(self, node: int) -> Advert:

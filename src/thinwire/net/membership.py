@@ -66,9 +66,10 @@ class Membership:
 
     def lose(self, lost: dict[int, int]) -> None:
         """Go on without these nodes, as `Links.tick` names them."""
-        links, left = self._links, self._mailbox.left
+        links = self._links
+        finished = {node for node, rounds in self._mailbox.left.items() if rounds is None}
         self._exclude(lost)
-        if causes := [cause for node, cause in lost.items() if node not in left]:
+        if causes := [cause for node, cause in lost.items() if node not in finished]:
             me, who = links.labels[links.node], links.labels[causes[0]]
             text = f"{who} is lost: neither {me} nor any node that it can reach hears from it"
             if len(lost) > 1 and not links.present:
@@ -117,7 +118,7 @@ class Membership:
     def _tell_all(self, notice: _Notice, payload: bytes = b"") -> None:
         for link in self._links.present:
             self._tell(link.peer, notice, payload)
-            link.beat(ask=True)
+            link.acknowledge(ask=True)
 
     def _exclude(self, nodes: Iterable[int]) -> None:
         self._links.exclude(nodes)
@@ -133,7 +134,7 @@ class Membership:
                 _log.info("%s: %s has %s", links.labels[links.node], links.labels[sender], how)
                 mailbox.depart(sender, rounds)
             case _Notice.STOPPED:
-                links.to[sender].beat()
+                links.to[sender].acknowledge()
                 self._exclude([sender])
             case _Notice.OVER:
                 self._stopped.add(sender)

@@ -18,6 +18,7 @@ class Endpoint:
     host: str  # The address by which this machine reaches the others.
     local: bool  # Whether all nodes are on this machine.
     timeout: float
+    nodes: int = 2
 
 
 class Transport(Protocol):

@@ -13,6 +13,6 @@ def survey(timeout: float, insecure: bool) -> Topology:
     mesh, names = meet(find_rendezvous(timeout, insecure), (), timeout, 10 * timeout, insecure)
     with closing_on_error(mesh):
         group = Group(mesh, mesh.workers, channel=0)
-        network = measure(group, node_names(names), most=2**30, seconds=0.2)
+        network = measure(group, node_names(names), most=2**30, thorough=True)
     mesh.close()
     return network

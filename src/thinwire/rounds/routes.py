@@ -1,7 +1,7 @@
 """The routes of a run, which each node turns into its own tables."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +31,12 @@ class Routes:
     lossless_byte_seconds: float  # And each byte of the weights to a lossless one.
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Not `asdict`, which would copy every edge of every tree."""
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        for key in ("multicast", "merge"):
+            if plan := data[key]:
+                data[key] = vars(plan) | {"trees": list(map(vars, plan.trees))}
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Routes:

@@ -51,19 +51,20 @@ class Joining:
         """Check that all ranks have the same terms, and learn their shares of the mean."""
         mesh = self.mesh
         digest = hashlib.sha256(json.dumps(terms).encode()).hexdigest()[:16]
-        cards = self.everyone.gather([digest, weight, mesh.timeout, version("thinwire")])
-        for who, card in zip(mesh.labels, cards, strict=True):
-            if card[3] != cards[0][3]:
-                raise InputError(f"{who} has thinwire version {card[3]}, rank 0 {cards[0][3]}")
-        if len({card[0] for card in cards[: mesh.workers]}) > 1:
+        gathered = self.everyone.gather([digest, weight, mesh.timeout, version("thinwire")])
+        digests, weights, timeouts, versions = zip(*gathered, strict=True)
+        for who, theirs in zip(mesh.labels, versions, strict=True):
+            if theirs != versions[0]:
+                raise InputError(f"{who} has thinwire version {theirs}, rank 0 {versions[0]}")
+        if len(set(digests[: mesh.workers])) > 1:
             raise InputError(_difference(self.everyone.gather(terms)[: mesh.workers]))
-        mesh.timeout = cards[0][2]  # A relay must beat as often as the ranks expect.
-        total = sum(card[1] for card in cards)
-        self.shares = [card[1] / total for card in cards]
+        mesh.timeout = timeouts[0]  # A relay must send heartbeats as often as the ranks expect.
+        total = sum(weights)
+        self.shares = [weight / total for weight in weights]
 
-    def share_routes(self, routes: Routes | None) -> Routes:
-        """Rank 0's routes, put in force here. Wait for the others before using them."""
-        routes = Routes.from_json(self.everyone.gather(routes and routes.to_json())[0])
+    def share_routes(self, routes: Routes | None, planner: int = 0) -> Routes:
+        """The planner's routes, put in force here. Wait for the others before using them."""
+        routes = Routes.from_json(self.everyone.broadcast(routes and routes.to_json(), planner))
         self.mesh.route(routes.routing(self.mesh.node))
         return routes
 
