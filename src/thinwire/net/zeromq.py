@@ -178,12 +178,16 @@ class ZeroMQTransport:
         return frames
 
     def _read(self, ready: zmq.Socket, frames: list[tuple[int, bytes]]) -> None:
-        with suppress(zmq.Again):
+        # recv_multipart costs several times as much, as it asks after each part if more follow.
+        recv, peers = ready.recv, self._peers
+        dialled = peers.get(ready)
+        try:
             for _ in range(_BURST):
-                *identity, frame = ready.recv_multipart(_NOW)
-                peer = self._peers.get(identity[0] if identity else ready)
+                peer = peers.get(recv(_NOW)) if dialled is None else dialled
                 if peer is not None:
-                    frames.append((peer, frame))
+                    frames.append((peer, recv(_NOW)))
+        except zmq.Again:
+            return
 
     def wake(self) -> None:
         self._waker.wake()
