@@ -25,17 +25,29 @@ from thinwire.compress.entries import Blocks, Entries
 from thinwire.compress.residual import HostResidual
 from thinwire.compress.rules import EntropyRule
 from thinwire.errors import FrameError
-from thinwire.net.link import Link
+from thinwire.net.links import Links
 from thinwire.net.message import Assembler, Key, Message, Piece
 from thinwire.rounds.notes import seal, unseal
 
 SIZES = [300, 0, 1, 37, 5000, 2]
 LINK_HEADER = b"\x01" + bytes(8)
+TUNNEL = b"\x10\x02\x00\x00\x00\x03\x00"  # From node 2 to node 0.
+HEARTBEAT = b"\x08[[1,4,[2]],[2,1,[0,1]]]"
+NEIGHBOURS = [{1, 2}, {0, 2}, {0, 1}]
 
 
 class Nowhere:
     def send(self, peer, frame):
         return True
+
+
+def receive(frame):
+    links = Links(0, "abc", Nowhere(), 60)
+    links.connect(NEIGHBOURS)
+    try:
+        return links.receive(1, frame)
+    finally:
+        links.to.clear()  # They refer to each other, and their garbage would count in the peak.
 
 
 def sound_frames():
@@ -56,7 +68,7 @@ def sound_frames():
         for notes in ({}, {}, {1: {"done": True}}):
             payload, mark = seal(update, notes, 1)
             piece = Piece(Key(0, 1, 7), mark, 0, 0, 0, len(payload), memoryview(payload))
-            yield LINK_HEADER + piece.header(0) + payload, against
+            yield TUNNEL * bool(notes) + LINK_HEADER + piece.header(0) + payload, against
 
 
 def damage(frame, chance):
@@ -79,7 +91,7 @@ def damage(frame, chance):
 
 def read(frame, blocks):
     """Whether the frame decoded."""
-    if (contents := Link(1, Nowhere().send).receive(frame)) is None:
+    if not (contents := receive(frame)):
         return False
     piece = Piece.parse(contents)
     if (payload := Assembler().add(piece)) is None:
@@ -98,6 +110,7 @@ def read(frame, blocks):
 def fuzz(count, seed):
     frames, chance, decoded = list(sound_frames()), random.Random(seed), 0
     assert all(read(*frame) for frame in frames if frame[1].size < 2**31)
+    frames += [(HEARTBEAT, Blocks.whole(SIZES))] * 6
     tracemalloc.start()
     for _ in range(count):
         frame, blocks = chance.choice(frames)

@@ -4,9 +4,11 @@ import itertools
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 
+from tests.net.meshes import fetch, payload, post, running
 from thinwire.errors import PeerLost, ThinwireError
 from thinwire.net.mailbox import Mailbox
 from thinwire.net.message import Key, Kind, Message
@@ -104,3 +106,36 @@ def test_a_handler_may_poll_at_any_line_of_another_poll():
             break
         assert found == [MESSAGES]
     assert line > 20
+
+
+def test_a_spread_that_is_cut_short_and_repeated_is_sent_once():
+    with running(2, timeout=1000) as (network, (ours, theirs)):
+        pieces = []
+        network.lose = lambda source, target, frame: len(frame) > 100 and pieces.append(frame)
+        for line in itertools.count():
+            was_cut = at_line(line, interrupt, partial(ours.spread, *arguments(line)))
+            post(ours, line)
+            assert fetch(theirs, line, origins=[0]) is True
+            if not was_cut:
+                break
+        ours.quiesce()
+        assert len(pieces) == 3 * (line + 1) > 15
+
+
+def arguments(number):
+    return [(0, 250)], Key(Kind.ROUND, 0, number), payload(0, number)
+
+
+def test_an_abort_that_is_cut_short_reaches_all_ranks_or_none():
+    for line in itertools.count():
+        with running(2, timeout=1000) as (_, (ours, theirs)):
+            was_cut = at_line(line, interrupt, partial(ours.abort, ThinwireError("stop")))
+            ours.quiesce()
+            if ours.mailbox.failure:
+                assert str(fetch(theirs, 0)) == "stop"
+            else:
+                post(ours, 0)
+                assert fetch(theirs, 0, origins=[0]) is True
+        if not was_cut:
+            break
+    assert line > 5
