@@ -16,11 +16,11 @@ from thinwire.route.topology import Link, Node, Topology
 
 @pytest.mark.parametrize("seed", range(5))
 def test_dijkstra_and_floyd_warshall_agree(seed, monkeypatch):
-    length = Fabric(random_network(seed, 20, density=0.1)).slowness
+    length = Fabric(random_network(seed, 20, density=0.1)).slowness * 1e-9
     few, first = paths.distances(length, [3, 7]), paths.first_hops(length)
     monkeypatch.setattr(paths, "_FEW_HOSTS", 0)
     for source, row in paths.distances(length, [3, 7]).items():
-        assert row == pytest.approx(few[source])
+        assert row == pytest.approx(few[source], rel=1e-9, abs=0)
     apart = ~np.eye(20, dtype=bool)
     assert (paths.first_hops(length)[apart] == first[apart]).all()
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+lazy from scipy.sparse import csr_array
 lazy from scipy.sparse.csgraph import dijkstra
 
 _FEW_HOSTS = 300  # up to here, Floyd-Warshall is quicker than importing SciPy
@@ -10,8 +11,10 @@ _FEW_HOSTS = 300  # up to here, Floyd-Warshall is quicker than importing SciPy
 
 def distances(length: np.ndarray, sources: Sequence[int]) -> dict[int, np.ndarray]:
     """From each of `sources` to every host."""
-    few = len(length) <= _FEW_HOSTS
-    rows = _floyd_warshall(length)[0][sources] if few else dijkstra(length, indices=sources)
+    if len(length) <= _FEW_HOSTS:
+        rows = _floyd_warshall(length)[0][sources]
+    else:
+        rows = dijkstra(_sparse(length), indices=sources)
     return dict(zip(sources, rows, strict=True))
 
 
@@ -19,7 +22,12 @@ def first_hops(length: np.ndarray) -> np.ndarray:
     """For each pair (a, b), the host after a on the shortest path to b."""
     if len(length) <= _FEW_HOSTS:
         return _floyd_warshall(length)[1]
-    return dijkstra(np.ascontiguousarray(length.T), return_predecessors=True)[1].T
+    return dijkstra(_sparse(length.T), return_predecessors=True)[1].T
+
+
+def _sparse(length: np.ndarray) -> csr_array:
+    """Given a dense matrix, SciPy would take any length under 1e-8 for no hop."""
+    return csr_array(np.where(np.isfinite(length), length, 0))
 
 
 def _floyd_warshall(length: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
