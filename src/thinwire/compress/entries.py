@@ -1,6 +1,6 @@
 """The two ways to name some of a model's weights: by range, and one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +35,15 @@ class Blocks:
     def __getitem__(self, which: np.ndarray) -> Blocks:
         return Blocks(self.tensor[which], self.lo[which], self.hi[which])
 
+    def batches(self, most: int) -> Iterator[tuple[Blocks, slice]]:
+        """These blocks, cut after every `most` elements, and where each batch lies among all."""
+        starts = starts_of(self.hi - self.lo)
+        for at in range(0, self.size, most):
+            lo, hi = (
+                np.clip(self.lo + end - starts[:-1], self.lo, self.hi) for end in (at, at + most)
+            )
+            yield Blocks(self.tensor, lo, hi)[lo < hi], slice(at, at + most)
+
     @cached_property
     def size(self) -> int:
         """The number of elements in all blocks."""
@@ -58,6 +67,12 @@ class Entries:
     def counts(self) -> np.ndarray:
         """The length of each run."""
         return np.diff(self.start)
+
+    def __getitem__(self, runs: np.ndarray) -> Entries:
+        """The runs that a mask selects."""
+        kept = np.repeat(runs, self.counts)
+        start = starts_of(self.counts[runs])
+        return Entries(self.tensor[runs], start, self.index[kept], self.value[kept])
 
     def positions(self, starts: np.ndarray) -> np.ndarray:
         """Indices into a flat array in which tensor t begins at `starts[t]`."""

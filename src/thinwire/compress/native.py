@@ -1,6 +1,7 @@
 """The few machine operations that Numba does not offer, as portable LLVM code."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -9,28 +10,25 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_jitable
 
+from thinwire.compress.cache import cached
+
 TILE = 32
 
-kernel: Callable[[Callable[..., Any]], Any] = numba.njit(
-    cache=True, nogil=True, error_model="numpy"
-)
-"""Compiles without fast-math, so that every processor rounds alike."""
+jit: Callable[..., Any] = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiles without fast-math, so that every processor rounds alike."""
+    return cached(jit(function, nogil=True))
+
 
 helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy")
 """For what only kernels call. It compiles once, not once for each constant argument."""
 
+summing: Callable[[Callable[..., Any]], Any] = register_jitable(fastmath={"reassoc"})
+"""A helper that may add in any order, and so in vectors. No shared weight depends on one."""
+
 intrinsic: Callable[[Callable[..., Any]], Any] = numba.extending.intrinsic
-
-
-@intrinsic
-def floats_at(context: Any, address: Any) -> Any:
-    """The integer `address` as a pointer to float32."""
-    pointer = types.CPointer(types.float32)
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(pointer))
-
-    return pointer(types.int64), build
 
 
 @intrinsic

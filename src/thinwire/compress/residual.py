@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numba
 import numpy as np
 
 from thinwire.compress.entries import Entries, Update, starts_of
-from thinwire.compress.native import TILE, kernel, tile_mask, trailing_zeros
+from thinwire.compress.native import TILE, helper, kernel, summing, tile_mask, trailing_zeros
 
 # Equal magnitudes, as in Adam's first step, would pass a threshold all together or not at all.
 # So element i faces a threshold that is higher by DITHER·(i·SPREAD mod 2¹⁶), at most 1/64.
@@ -43,6 +42,11 @@ def entropy(sigma: np.ndarray) -> np.ndarray:
     return 0.5 * np.log(2 * np.pi * np.e) + np.log(np.maximum(sigma, SMALLEST))
 
 
+def as_floors(floors: np.ndarray) -> np.ndarray:
+    """The float32 values that `gather` compares magnitudes with."""
+    return np.maximum(floors, SMALLEST).astype(np.float32)
+
+
 class HostResidual:
     """A `Residual` in one NumPy array."""
 
@@ -67,7 +71,7 @@ class HostResidual:
         limit = min(limit, len(self.values))
         start = np.zeros(len(self.starts), np.int64)
         index, value = np.empty(limit + TILE, np.int32), np.empty(limit + TILE, np.float32)
-        floors = np.maximum(floors, SMALLEST).astype(np.float32)
+        floors = as_floors(floors)
         count = _gather(self.values, self.starts, floors, np.float32(dither), start, index, value)
         if count > limit:
             return None
@@ -82,7 +86,7 @@ class HostResidual:
 CHUNK = 2048  # Elements that stay in the first-level cache between two loops.
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
+@summing
 def add_moments(chunk: np.ndarray, moments: np.ndarray) -> None:
     """Add a chunk's sum and its sum of squares to `moments`."""
     total = squares = 0.0
@@ -92,6 +96,12 @@ def add_moments(chunk: np.ndarray, moments: np.ndarray) -> None:
         squares += value * value
     moments[0] += total
     moments[1] += squares
+
+
+@helper
+def reaches(value: np.float32, i: int, floor: np.float32, dither: np.float32) -> np.bool_:
+    """Whether element i of a tensor is chosen."""
+    return abs(value) >= floor * (np.float32(1) + np.float32(i * SPREAD & 0xFFFF) * dither)
 
 
 @kernel
@@ -121,8 +131,7 @@ def _gather(
                 i = at + trailing_zeros(mask)
                 mask &= mask - 1
                 index[count], value[count] = i, tensor[i]
-                lift = np.float32(1) + np.float32(i * SPREAD & 0xFFFF) * dither
-                count += abs(tensor[i]) >= floor * lift
+                count += reaches(tensor[i], i, floor, dither)
             if count > len(index) - TILE:
                 return count
         start[t + 1] = count

@@ -32,7 +32,7 @@ from thinwire.errors import FrameError
 VERSION = 1
 _SPARSE, _DENSE, _DOUBLE = VERSION << 4, VERSION << 4 | 1, VERSION << 4 | 3
 _TRIMMED = 4  # A bit that is added to a dense kind.
-_FLOATS = {_DENSE: np.dtype("<f4"), _DOUBLE: np.dtype("<f8")}
+_FLOATS: dict[int, np.dtype] = {_DENSE: np.dtype("<f4"), _DOUBLE: np.dtype("<f8")}
 
 Bytes = bytes | bytearray | memoryview
 

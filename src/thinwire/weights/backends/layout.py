@@ -1,4 +1,4 @@
-"""Lets a kernel see a float32 tensor in logical order, whether it is contiguous or channels-last.
+"""Lets a kernel see a tensor in logical order, whether it is contiguous or channels-last.
 
 Element (row, channel, tap) of a channels-last tensor lies at (row, tap, channel) in memory.
 """
@@ -9,9 +9,10 @@ import numba
 import numpy as np
 import torch
 
-from thinwire.compress.native import floats_at, helper
+from thinwire.compress.native import helper
+from thinwire.weights.backends.intrinsics import pointer_like
 
-_ADDRESS, _CHANNELS, _TAPS = range(3)  # A contiguous tensor has one tap.
+ADDRESS, CHANNELS, TAPS = range(3)  # A contiguous tensor has one tap.
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[int, int, int] | None:
@@ -24,15 +25,15 @@ def layout_of(tensor: torch.Tensor) -> tuple[int, int, int] | None:
 
 
 @helper
-def whole(layout: np.ndarray, size: int) -> np.ndarray:
-    """The tensor as it lies in memory."""
-    return numba.carray(floats_at(layout[_ADDRESS]), size)
+def whole(layout: np.ndarray, size: int, like: np.ndarray) -> np.ndarray:
+    """The tensor as it lies in memory, in the type of `like`."""
+    return numba.carray(pointer_like(layout[ADDRESS], like), size)
 
 
 @helper
 def place(layout: np.ndarray, i: int) -> int:
     """Where element i lies in memory."""
-    channels, taps = layout[_CHANNELS], layout[_TAPS]
+    channels, taps = layout[CHANNELS], layout[TAPS]
     if taps == 1:
         return i
     inside = i % (channels * taps)
@@ -42,25 +43,25 @@ def place(layout: np.ndarray, i: int) -> int:
 @helper
 def load(layout: np.ndarray, lo: int, hi: int, scratch: np.ndarray) -> np.ndarray:
     """Elements `lo` to `hi`: the memory itself, or else a copy in `scratch`."""
-    if layout[_TAPS] == 1:
-        return whole(layout, hi)[lo:]
-    _copy(layout, lo, scratch[: hi - lo], False)
+    if layout[TAPS] == 1:
+        return whole(layout, hi, scratch)[lo:]
+    _copy(layout, lo, scratch[: hi - lo], np.bool_(False))
     return scratch[: hi - lo]
 
 
 @helper
 def store(layout: np.ndarray, lo: int, values: np.ndarray) -> None:
     """Put back what `load` gave."""
-    if layout[_TAPS] > 1:
-        _copy(layout, lo, values, True)
+    if layout[TAPS] > 1:
+        _copy(layout, lo, values, np.bool_(True))
 
 
 @helper
-def _copy(layout: np.ndarray, lo: int, values: np.ndarray, back: bool) -> None:
+def _copy(layout: np.ndarray, lo: int, values: np.ndarray, back: np.bool_) -> None:
     """A row at a time and tap by tap, so that memory is walked in order."""
-    channels, taps, hi = layout[_CHANNELS], layout[_TAPS], lo + len(values)
+    channels, taps, hi = layout[CHANNELS], layout[TAPS], lo + len(values)
     width = channels * taps
-    memory = whole(layout, (hi // width + 1) * width)
+    memory = whole(layout, (hi // width + 1) * width, values)
     for row in range(lo - lo % width, hi, width):
         for tap in range(taps):
             first = max((lo - row - tap + taps - 1) // taps, 0)
