@@ -26,7 +26,7 @@ from harness import on_ranks, run
 import thinwire
 from thinwire.compress.warm import warm_up
 from thinwire.lab.emulator import switched
-from thinwire.rounds.broadcast import checksum
+from thinwire.weights.pieces import checksum
 
 WORKERS, STEPS, SAVE_EVERY, TIMEOUT, PATIENCE = 3, 12, 3, 3.0, 60.0
 KINDS = ("kill", "kill while saving", "brief pause", "long pause", "brief cut", "long cut")

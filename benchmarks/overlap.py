@@ -17,15 +17,15 @@ import torch.distributed as dist
 from harness import Job, interleaved, on_ranks, run, seconds, slowest, spread
 
 import thinwire
+from thinwire.control.order import order_of_use
 from thinwire.lab.emulator import switched
-from thinwire.schedule import order
 
 RATE, PAYLOAD = 2e6, 0.93  # Headers take the rest.
 BATCHES = {"mlp": 3072, "resnet20": 64, "transformer": 32}
 ORDERS = {
-    "schedule": order,
-    "reverse": lambda graph: order(graph)[::-1],
-    "random": lambda graph: random.Random(0).sample(order(graph), len(graph.transfers)),
+    "schedule": order_of_use,
+    "reverse": lambda *args: order_of_use(*args)[::-1],
+    "random": lambda _, count: random.Random(0).sample(range(count), count),
 }
 
 
@@ -67,7 +67,7 @@ def hide(rank: int, model: str) -> dict:
     }
 
     def step(name: str) -> None:
-        with mock.patch("thinwire.control.order.order", ORDERS.get(name)):
+        with mock.patch("thinwire.control.order.order_of_use", ORDERS.get(name)):
             jobs[name].step()
 
     times = time_variants(jobs, syncs, {name: partial(step, name) for name in jobs}, turns=11)

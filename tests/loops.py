@@ -70,6 +70,16 @@ def flat(model):
     return torch.cat([p.detach().reshape(-1) for p in model.parameters()])
 
 
+def shared(model):
+    """The weights that the rounds so far have delivered."""
+    state = model.state_dict()
+    return torch.cat([state[name].reshape(-1) for name, _ in model.named_parameters()])
+
+
+def member(sync):
+    return sync._method.member
+
+
 def agreed(results):
     """The one value that all ranks returned."""
     assert all(torch.equal(results[0], other) for other in results[1:])
@@ -78,13 +88,17 @@ def agreed(results):
 
 
 def trained(steps=8, build=mlp, optimizer=sgd, loss=loss_of, **options):
-    """A script that trains, finishes and returns the weights."""
+    """A script that trains, finishes and returns the weights. Ranks must agree before that too."""
+    seen = {}
 
     def script(me):
         model = build()
         made = optimizer(model)
         with me.attach(model, made, **options):
             fit(model, made, me.rank, steps, loss)
+            weights = shared(model)
+        # Ranks of one run share a barrier.
+        assert torch.equal(seen.setdefault(me.barrier, weights), weights)
         return flat(model)
 
     return script

@@ -14,7 +14,7 @@ from thinwire.lab import launch
 from thinwire.lab.emulator import run
 
 LACKING = {
-    "os": "fork killpg setsid getuid sched_getaffinity O_DIRECTORY",
+    "os": "fork register_at_fork killpg setsid getuid sched_getaffinity O_DIRECTORY",
     "signal": "SIGHUP SIGKILL SIGALRM SIGUSR1 pthread_sigmask setitimer",
     "socket": "AF_PACKET AF_UNIX TCP_USER_TIMEOUT",
     "select": "poll epoll",

@@ -10,7 +10,20 @@ from torch import nn
 from torch.nn.utils import prune
 
 import thinwire
-from tests.loops import agreed, dense, fit, flat, loss_of, mlp, noise, push, seeded, sgd, trained
+from tests.loops import (
+    agreed,
+    dense,
+    fit,
+    flat,
+    loss_of,
+    member,
+    mlp,
+    noise,
+    push,
+    seeded,
+    sgd,
+    trained,
+)
 from thinwire.lab.simulate import simulate
 
 
@@ -202,9 +215,8 @@ def test_state_dict_is_the_same_on_all_ranks_and_keeps_ties():
         sync = me.attach(model, optimizer, ratio=20)
         fit(model, optimizer, me.rank, 4)
         state = model.state_dict()
-        assert state["0.weight"] is state["1.weight"]
+        assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr()
         assert "1.weight" not in sync.state_dict()["tensors"]
-        assert not torch.equal(state["0.weight"], model[0].weight)
         return torch.cat([t.view(-1) for t in [*state.values(), *model[2].state_dict().values()]])
 
     agreed(simulate(2, script))
@@ -225,7 +237,7 @@ def test_clamps_and_masks_hold(options, through):
                 )
                 first.clamp_(-0.1, 0.1)
                 second.mul_(mask)
-                assert step < 2 or not model[2].weight[~mask].any()
+                assert not model[2].weight[~mask].any()
         assert model[0].weight.abs().max() <= 0.1
         assert not model[2].weight[~mask].any()
         return flat(model)
@@ -299,27 +311,20 @@ def test_loading_different_weights_is_an_error_on_every_rank():
     assert all("load the same on every rank" in text for text in errors_of(3, script))
 
 
-def test_drift_is_caught():
+@pytest.mark.parametrize("steps", [5, 110])
+@pytest.mark.parametrize("odd", [0, 2])
+def test_drift_is_an_error_that_names_the_rank(odd, steps):
     def script(me):
         model = mlp(width=4)
         optimizer = sgd(model)
         with me.attach(model, optimizer, ratio=5) as sync:
-            sync._replica.x[0][0, 0] += 1e-6 * (me.rank == 2)
-            fit(model, optimizer, me.rank, 110)
+            fit(model, optimizer, me.rank, 2)
+            with sync.shared():  # Stands for a fault in memory.
+                for tensor in (model[0].weight.data, member(sync).rounds.replica.shared(0)):
+                    tensor[0, 0] += 1e-6 * (me.rank == odd)
+            fit(model, optimizer, me.rank, steps)
 
-    assert all("shared weights of rank 2 differ" in text for text in errors_of(3, script))
-
-
-def test_replaced_storage_is_an_error():
-    def script(me):
-        model = mlp()
-        optimizer = sgd(model)
-        with me.attach(model, optimizer, ratio=50):
-            if me.rank == 1:
-                model[2].bias.data = model[2].bias.data.clone()
-            fit(model, optimizer, me.rank, 3)
-
-    assert all("2.bias was replaced on rank 1" in text for text in errors_of(2, script))
+    assert all(f"shared weights of rank {odd} differ" in text for text in errors_of(3, script))
 
 
 @pytest.mark.parametrize("ratio", [1, 30])

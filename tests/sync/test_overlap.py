@@ -15,6 +15,7 @@ from tests.loops import (
     fit,
     flat,
     loss_of,
+    member,
     mlp,
     noise,
     push,
@@ -176,7 +177,7 @@ def test_the_default_makes_rounds_late_on_a_link_that_is_too_slow(options, clamp
             if clamps:
                 model[4].weight.data.clamp_(-0.01, 0.01)
         flat(model)  # A read waits for a round that is on time.
-        in_flight = sync._rounds.flight is not None
+        in_flight = member(sync).rounds.pending is not None
         assert sync.stats()["late"] == in_flight
         sync.finish()
         return in_flight, flat(model)

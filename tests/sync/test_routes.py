@@ -38,7 +38,7 @@ def test_multicast_weights_do_not_depend_on_the_plan(topology):
 def test_traffic_follows_the_plan():
     def script(me):
         trained(ratio=3, pattern="multicast", topology=LINE)(me)
-        return {peer: link.bytes_sent for peer, link in me.syncs[0]._mesh.links.items()}
+        return {peer: link.bytes_sent for peer, link in me.syncs[0].group.mesh.links.items()}
 
     a, b, _ = simulate(3, script)
     assert b[2] < 0.02 * b[0]

@@ -4,7 +4,7 @@ import math
 
 GRADIENT_CEILINGS = {"multicast": 16.0, "merge": 10.0}
 PLAIN_CEILINGS = {"multicast": 100.0, "merge": 50.0}
-"""For updates that lack some of the corrections in `filters`, or the entropy rule."""
+"""For updates that lack some of the corrections in `corrections`, or the entropy rule."""
 
 _LEAST_CEILING = 50.0
 _EARLY_STEPS = 50, 150  # Before each of these, the ceiling is halved.

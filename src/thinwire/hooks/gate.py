@@ -1,9 +1,8 @@
-"""Holds back the first use of a weight, wherever it is, until the weight's update is in.
+"""Hears of the first use of a tensor, wherever it is, so that its update can be waited for.
 
 Module hooks miss too much: `out_proj` in attention, a weight read in the loss, a clamp. So for
-as long as its update is under way, a parameter belongs to a subclass of `Parameter` that
-PyTorch tells about every operation. The first one waits, and turns it back into a plain
-`Parameter`. The user's code thus sees what it would if `optimizer.step()` had waited.
+as long as its gate is closed, a tensor belongs to a subclass that PyTorch tells about every
+operation. The user's code thus sees what it would if `optimizer.step()` had waited.
 """
 
 import os
@@ -14,35 +13,25 @@ import torch
 from torch._dynamo import callback_handler
 from torch.nn import Parameter
 
-_plain = torch._C.DisableTorchFunctionSubclass
 _GRAD: Any = torch.Tensor.grad
-_BLIND = {  # What does not look at a weight's values, and so need not wait for them.
+_BLIND = {  # What does not look at a tensor's values, and so need not wait for them.
     *("shape", "dtype", "device", "layout", "ndim", "is_cuda", "is_cpu", "is_meta", "is_sparse"),
     *("requires_grad", "requires_grad_", "is_leaf", "grad_fn", "_grad", "is_nested", "itemsize"),
     *("size", "dim", "numel", "nelement", "element_size", "stride", "is_contiguous", "__len__"),
     *("is_floating_point", "is_complex", "register_hook", "register_post_accumulate_grad_hook"),
+    *("__hash__", "grad_dtype"),
 }
+_DETACHING = "detach", "data"
 
-_held: dict[int, tuple[Gate, int]] = {}  # By the parameter's id.
+_closed: dict[int, tuple[Gate, int]] = {}  # By the tensor's id.
 
 
-class Awaited(Parameter):
-    """A parameter whose update has not been applied yet."""
+def unseen(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function on tensors as if no gate were closed."""
+    return torch._C._disabled_torch_function_impl(function, (), args, kwargs)
 
-    @property
-    def grad(self) -> torch.Tensor | None:  # Four times quicker for `zero_grad`.
-        with _plain():
-            return _GRAD.__get__(self)
 
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        with _plain():
-            _GRAD.__set__(self, value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
-
+class _Gated:
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -50,88 +39,114 @@ class Awaited(Parameter):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
-        if name not in _BLIND and _use(_awaited_in([*args, *kwargs.values()])):
-            return func(*args, **kwargs)
-        with _plain():
-            return func(*args, **kwargs)
+        if name not in _BLIND:
+            values = [*args, *kwargs.values()]
+            _use(list(_gated_in(values)), torch.is_grad_enabled() and name not in _DETACHING)
+            if not any(True for _ in _gated_in(values)):  # Other subclasses may have their say.
+                return func(*args, **kwargs)
+        return torch._C._disabled_torch_function_impl(func, (), tuple(args), kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _use([self])
-        return self.__reduce_ex__(protocol)
+        return _as_plain(self, "__reduce_ex__", protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _use([self])
-        return self.__deepcopy__(memo)
+        return _as_plain(self, "__deepcopy__", memo)
 
 
-def _awaited_in(values: Iterable[Any]) -> Iterator[Parameter]:
+class Awaited(_Gated, Parameter):
+    """A parameter behind a closed gate."""
+
+    @property
+    def grad(self) -> torch.Tensor | None:  # Four times quicker for `zero_grad`.
+        return torch._C._disabled_torch_function_impl(_GRAD.__get__, (), (self,), {})
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        torch._C._disabled_torch_function_impl(_GRAD.__set__, (), (self, value), {})
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+
+class AwaitedTensor(_Gated, torch.Tensor):
+    """Any other tensor behind one."""
+
+
+_GATED: dict[type, Any] = {Parameter: Awaited, torch.Tensor: AwaitedTensor}
+_PLAIN: dict[type, Any] = {gated: plain for plain, gated in _GATED.items()}
+
+
+def can_gate(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _GATED or type(tensor) in _PLAIN
+
+
+def _gated_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     for value in values:
-        if type(value) is Awaited:
+        if type(value) in _PLAIN:
             yield value
         elif isinstance(value, list | tuple):
-            yield from _awaited_in(value)
+            yield from _gated_in(value)
 
 
 @torch.compiler.disable
-def _use(parameters: Iterable[Parameter]) -> bool:
-    used = False
-    for parameter in parameters:
-        used = True
-        if id(parameter) in _held:
-            gate, t = _held[id(parameter)]
-            gate.on_use(t)
-        _release(parameter)
-    return used
+def _use(tensors: Iterable[torch.Tensor], recorded: bool) -> None:
+    for tensor in tensors:
+        if id(tensor) in _closed:
+            gate, key = _closed[id(tensor)]
+            gate.on_use(tensor, key, recorded)
+        else:
+            tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
 
 
-def _release(parameter: torch.Tensor) -> None:
-    if type(parameter) is Awaited:
-        parameter.__class__ = Parameter  # type: ignore[assignment]
-        _held.pop(id(parameter), None)
+def _as_plain(tensor: Any, method: str, argument: Any) -> Any:
+    """A copy is of the plain class, even where the gate is to stay closed."""
+    _use([tensor], recorded=False)
+    kind = type(tensor)
+    tensor.__class__ = _PLAIN.get(kind, kind)
+    try:
+        return getattr(tensor, method)(argument)
+    finally:
+        tensor.__class__ = kind
 
 
 def _before_compiling(*_: Any) -> None:
-    """Compiled code reads weights unseen. It is compiled anew if it meets an `Awaited`."""
-    for gate in {gate for gate, _ in list(_held.values())}:
-        gate.unproved |= gate.closed
-        _use([gate.parameters[t] for t in sorted(gate.closed)])
+    """Compiled code reads tensors unseen. It is compiled anew if it meets a closed gate."""
+    for gate in {gate for gate, _ in list(_closed.values())}:
+        gate.unproved.update(_closed[i][1] for i in gate.closed if i in _closed)
+        _use(list(gate.closed.values()), recorded=True)
+        gate.open_all()
 
 
-# A forked child, such as a data loader's, has no thread that could bring the update.
-os.register_at_fork(after_in_child=_held.clear)
+if hasattr(os, "register_at_fork"):  # A forked child has no thread that could bring an update.
+    os.register_at_fork(after_in_child=_closed.clear)
 
 
 class Gate:
-    """`on_use(t)` is called before the first use of closed parameter t, and opens it."""
+    """`on_use(tensor, key, recorded)` is called before each use of a closed tensor, and may open
+    it. `recorded` says that autograd may record the use, as in a training pass."""
 
-    def __init__(self, on_use: Callable[[int], None]) -> None:
+    def __init__(self, on_use: Callable[[torch.Tensor, int, bool], None]) -> None:
         self.on_use = on_use
-        self.parameters: list[Parameter] = []
-        self.closed: set[int] = set()
+        self.closed: dict[int, torch.Tensor] = {}  # By id.
         self.unproved: set[int] = set()
-        """Parameters that may be read without our seeing it. They cannot be closed."""
+        """The keys of tensors that may be read without our seeing it. They are never closed."""
 
-    def extend(self, parameters: Iterable[Parameter], unseen: set[int]) -> None:
-        """Watch more parameters. Those whose id is in `unseen` are known to be read unseen."""
-        for parameter in parameters:
-            if type(parameter) is not Parameter or id(parameter) in unseen:
-                self.unproved.add(len(self.parameters))
-            self.parameters.append(parameter)
-
-    def close(self, tensors: Iterable[int]) -> None:
+    def close(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Each comes after its key."""
         if _before_compiling not in callback_handler.start_callbacks:  # A reset drops it.
             callback_handler.register_start_callback(_before_compiling)
-        for t in tensors:
-            if t not in self.unproved:
-                self.parameters[t].__class__ = Awaited
-                _held[id(self.parameters[t])] = self, t
-                self.closed.add(t)
+        for key, tensor in tensors:
+            if key not in self.unproved and (gated := _GATED.get(type(tensor))):
+                self.closed[id(tensor)], _closed[id(tensor)] = tensor, (self, key)
+                tensor.__class__ = gated
 
-    def open(self, tensors: Iterable[int]) -> None:
-        for t in self.closed.intersection(tensors):
-            _release(self.parameters[t])
-            self.closed.remove(t)
+    def open(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) in self.closed:
+                _closed.pop(id(tensor), None)
+                tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
+                del self.closed[id(tensor)]
 
-    def audit(self) -> None:
-        """After a backward pass: a closed parameter with a gradient was read behind our back."""
-        self.unproved |= {t for t in self.closed if self.parameters[t].grad is not None}
+    def open_all(self) -> None:
+        self.open(list(self.closed.values()))

@@ -1,10 +1,13 @@
-"""Sees each optimizer step once, whichever optimizer takes it and however it is wrapped."""
+"""Sees each call of an optimizer's `step` once, however the optimizer is wrapped or compiled."""
 
 import sys
 import threading
-from types import FrameType
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
+import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -23,16 +26,16 @@ class Listener(Protocol):
         """The weights have moved."""
 
 
-class _Step(threading.local):
-    """The outermost step under way on this thread."""
+class _Call(threading.local):
+    """The outermost call under way on this thread, or one that raised."""
 
-    frame: FrameType | None = None
-    listeners: tuple[Listener, ...] = ()
+    optimizer: Optimizer | None = None
+    listeners: Sequence[Listener] = ()
     announced = False
 
 
 _listeners: list[Listener] = []
-_step = _Step()
+_call = _Call()
 _hooks: list[Any] = []
 
 
@@ -45,8 +48,10 @@ def listen(listener: Listener) -> None:
 
 
 def stop_listening(listener: Listener) -> None:
-    if listener in _listeners:
+    with suppress(ValueError):
         _listeners.remove(listener)
+    if listener in _call.listeners:
+        _call.optimizer, _call.listeners = None, ()
 
 
 def unwrap(optimizer: Any) -> Optimizer:
@@ -56,20 +61,40 @@ def unwrap(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _before(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not _listeners:
-        return None
-    # Frames tell a nested step from a new one even after a step that raised, as a count cannot.
-    caller = sys._getframe(1)
-    frame = caller.f_back if _step.frame is not None else None
+def is_moving() -> bool:
+    """Whether this was called from inside a step that has its gradients."""
+    return _call.announced and _is_inside(_call.optimizer, ("step", "wrapper"))
+
+
+def collectives() -> int:
+    """How many the default process group has run."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0
+    with suppress(RuntimeError):  # Not every back end counts them.
+        world: Any = dist.group.WORLD
+        return world._get_sequence_number_for_group()
+    return 0
+
+
+def _is_inside(optimizer: Optimizer | None, names: Sequence[str] = ("step",)) -> bool:
+    """The stack tells a nested step from a new one even after one that raised. A count cannot."""
+    frame = sys._getframe().f_back if optimizer is not None else None
     while frame is not None:
-        if frame is _step.frame:
-            return None
+        for name in names:
+            if name in frame.f_code.co_name and frame.f_locals.get("self") is optimizer:
+                return True
         frame = frame.f_back
+    return False
+
+
+@torch.compiler.disable
+def _before(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not _listeners or _is_inside(_call.optimizer):
+        return None
     listeners = tuple(each for each in tuple(_listeners) if each.follows(optimizer))
     if not listeners:
         return None
-    _step.frame, _step.listeners, _step.announced = caller, listeners, False
+    _call.optimizer, _call.listeners, _call.announced = optimizer, listeners, False
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
         return _announce(optimizer)
@@ -84,16 +109,18 @@ def _before(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     return (args[0], closure_first, *args[2:]), kwargs
 
 
+@torch.compiler.disable
 def _announce(optimizer: Optimizer) -> None:
-    if not _step.announced:
-        _step.announced = True
-        for listener in _step.listeners:
+    if not _call.announced:
+        _call.announced = True
+        for listener in _call.listeners:
             listener.before_step(optimizer)
 
 
+@torch.compiler.disable
 def _after(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-    if _step.frame is sys._getframe(1):
+    if optimizer is _call.optimizer and not _is_inside(optimizer):
         _announce(optimizer)
-        listeners, _step.frame, _step.listeners = _step.listeners, None, ()
+        listeners, _call.optimizer, _call.listeners = _call.listeners, None, ()
         for listener in listeners:
             listener.after_step(optimizer)

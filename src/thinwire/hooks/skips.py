@@ -7,7 +7,9 @@ wait for the other.
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -16,22 +18,26 @@ _QUESTION = "_step_supports_amp_scaling"
 
 
 class Skips:
-    """Calls `skip` once for each step that is not taken, however many signs of it there are."""
+    """Calls `skip(optimizer)` once for each step that is not taken, however many signs of it there
+    are, and `cleared()` after each `zero_grad`."""
 
-    def __init__(self, skip: Callable[[], None], undo: ExitStack) -> None:
-        self._skip, self._undo = skip, undo
-        self._watched: set[Optimizer] = set()
-        self._counted = False  # Whether the present gradients have had their step or their skip.
+    def __init__(
+        self, skip: Callable[[Optimizer], None], cleared: Callable[[], None], undo: ExitStack
+    ) -> None:
+        self._skip, self._cleared, self._undo = skip, cleared, undo
+        self._watched: WeakSet[Optimizer] = WeakSet()
+        self._counted: set[int] = set()  # The ids of those whose gradients have had their turn.
         self._noticed = False
 
-    def stepped(self) -> None:
-        self._counted, self._noticed = True, False
+    def stepped(self, optimizer: Optimizer) -> None:
+        self._counted.add(id(optimizer))
+        self._noticed = False
 
-    def asked(self) -> None:
-        """The user says that there is no step, perhaps after we have noticed it."""
-        if not self._noticed:
-            self._skip()
-        self.stepped()
+    def asked(self) -> bool:
+        """The user says that there is no step. Returns whether that is news."""
+        noticed, self._noticed = self._noticed, False
+        self._counted = set(map(id, self._watched))
+        return not noticed
 
     def watch(self, optimizer: Optimizer) -> None:
         if optimizer in self._watched:
@@ -39,12 +45,14 @@ class Skips:
         self._watched.add(optimizer)
         clear = optimizer.zero_grad
 
+        @wraps(clear)  # Accelerate reads its signature.
         def zero_grad(*args: Any, **kwargs: Any) -> None:
             self._noticed = False
-            if not self._counted:
+            if id(optimizer) not in self._counted:
                 self._inspect(optimizer)
-            self._counted = False
+            self._counted.discard(id(optimizer))
             clear(*args, **kwargs)
+            self._cleared()
 
         stand_ins: dict[str, Any] = {"zero_grad": zero_grad}
         if not getattr(optimizer, _QUESTION, False):  # One that says yes is never skipped.
@@ -55,13 +63,20 @@ class Skips:
                 self._undo.callback(vars(optimizer).pop, name, None)
 
     def _inspect(self, optimizer: Optimizer) -> None:
-        groups = optimizer.param_groups
-        grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-        largest = torch.nn.utils.get_total_norm([g for g in dense if g.numel()], float("inf"))
-        if not largest.isfinite():
-            self._skip()
-            self._counted = self._noticed = True
+        if not largest_gradient(optimizer) < float("inf"):
+            self._skip(optimizer)
+            self._counted.add(id(optimizer))
+            self._noticed = True
+
+
+def largest_gradient(optimizer: Optimizer) -> float:
+    """Its magnitude, or -1 if there is none."""
+    groups = optimizer.param_groups
+    grads = [grad for group in groups for p in group["params"] if (grad := p.grad) is not None]
+    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    if not (dense := [grad for grad in dense if grad.numel()]):
+        return -1.0
+    return float(torch.nn.utils.get_total_norm(dense, float("inf")))
 
 
 class _No:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from thinwire.sync.joined import Joined
+from thinwire.sync.base import Sync
 
 _BINS, _DEVIATIONS = 41, 4
 
 
-def details(sync: Joined) -> dict[str, Any]:
+def details(sync: Sync) -> dict[str, Any]:
     """Each layer's distributions, the recent steps' overlap, and the routes."""
     stats, held = sync.stats(), sync.state_dict()["tensors"]
     layers = {}

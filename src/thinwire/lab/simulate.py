@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from thinwire.net.environment import Rendezvous
 from thinwire.net.transport import Endpoint, MemoryNetwork, Transport
 from thinwire.rounds.relay import serve
+from thinwire.sync.attach import attach_at, checked_optimizers
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
 from thinwire.sync.register import hook_into
-from thinwire.sync.updates import UpdateSync
 
 T = TypeVar("T")
 Listen = Callable[[Endpoint], Transport]
@@ -36,9 +36,9 @@ class Rank:
         self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **options: Any
     ) -> Sync:
         """As `thinwire.attach`."""
-        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        optimizers = checked_optimizers(model, optimizer)
         rendezvous = self._rendezvous(self.rank, len(self.syncs))
-        self.syncs.append(UpdateSync(model, optimizers, Options.of(options), rendezvous))
+        self.syncs.append(attach_at(rendezvous, model, optimizers, Options.of(options)))
         return self.syncs[-1]
 
     def register(self, ddp: nn.parallel.DistributedDataParallel, **options: Any) -> Sync:

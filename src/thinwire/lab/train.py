@@ -28,7 +28,6 @@ from thinwire.net.environment import place
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_checkpoint, save_atomically, save_checkpoint
-from thinwire.sync.joined import Joined
 from thinwire.sync.options import Options
 from thinwire.weights.backends import warm_up as warm_up_passes
 
@@ -105,7 +104,7 @@ def train(settings: Settings, folder: RunFolder, report: Callable[[Row], None]) 
             if sync and settings.checkpoint_every and step % settings.checkpoint_every == 0:
                 parts = {"optimizer": recipe.optimizer, "experiment": settings.experiment}
                 save_checkpoint(folder.checkpoints, sync, **parts)
-        if rank == 0 and isinstance(sync, Joined):
+        if rank == 0 and sync is not None and workers > 1:
             folder.details.write_text(json.dumps(details(sync)), "utf-8")
         if sync is not None:
             sync.finish()

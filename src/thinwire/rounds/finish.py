@@ -1,17 +1,22 @@
 """The last rounds of a run, after which all ranks hold the same trained weights."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
 
 import numpy as np
 import torch
 
+from thinwire.compress.budget import budget_bytes, is_lossless
 from thinwire.compress.compressor import Compressor, Controller
 from thinwire.compress.part import Part
 from thinwire.compress.rules import EntropyRule
 from thinwire.net.collective import Group
-from thinwire.rounds.broadcast import average
-from thinwire.rounds.config import LOSSLESS_BELOW
-from thinwire.rounds.round import Rounds
+from thinwire.rounds.broadcast import average, broadcast, differences
+from thinwire.rounds.notes import NOTHING, Note
+from thinwire.rounds.progress import shown
+from thinwire.rounds.round import Rounds, verify
 
 _FLUSH_RATIO = 32 / 5  # Five bits a weight deliver 99.8% of a normal residual's energy.
 _PART_SIZE = 2**21  # Weights for each round. Coding takes 16 bytes of memory for each.
@@ -19,79 +24,110 @@ _CODING_SECONDS = 3e-8  # For each weight, on a quick processor. A link may be q
 _FLUSH_BYTES = 32_768  # A small model gets at least this much, or is delivered whole.
 
 
+class Origin(IntEnum):
+    """Where the loop's values of a tensor came from. The highest on any rank decides its end."""
+
+    WRITTEN = 1  # Once, as an average is copied in: the mean over the ranks that wrote it.
+    DISCRETE = 2  # Once, by pruning or quantising: the first such rank's.
+    CONSTRAINED = 3  # In many steps: the mean over all ranks, which keeps a clamp or a mask.
+    LOADED = 4  # The first such rank's.
+
+
+type Pinned = Mapping[int, tuple[Origin, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`values` stand in place of x. Whatever rounds do not carry should follow rank `source`."""
+
+    values: dict[int, torch.Tensor]
+    source: int
+    loaded: bool
+
+
 def conclude(
-    rounds: Rounds,
-    group: Group,
-    pinned: dict[int, torch.Tensor],
-    loaded: Collection[int],
-    lossless_seconds: float,
-) -> tuple[int, bool]:
-    """Wait for all ranks, deliver the residuals, and write the result into the model.
+    rounds: Rounds, group: Group, pinned: Pinned, news: Callable[[], Note], lossless_seconds: float
+) -> Generator[None, None, Result]:
+    """Wait for all ranks, and deliver the residuals. The caller applies a round at each yield.
 
-    `pinned` has the values of the tensors that the user keeps writing to, and of those that
-    were just `loaded`. A mean of the former keeps a clamp or a mask that every rank applied,
-    so it is taken exactly. The latter stand as they are. `lossless_seconds` is what a lossless
-    round would take, or infinite where timing must not change the result.
-
-    Returns the rank that the others should match, and whether it has loaded weights.
+    The loop's values are only read, so a failure loses nothing. `lossless_seconds` is what a
+    lossless round would take, or infinite where timing must not change the result.
     """
-    replica, entered = rounds.replica, rounds.count
-    rounds.checking = False  # A rank that has loaded weights is out of step until the end.
-    rounds.land()
-    while len(rounds.finished) < group.size:
-        rounds.send(None, {} if group.node in rounds.finished else {"done": True})
-        rounds.land()
+    replica, entered = rounds.replica, rounds.last.number
+    yield
+    while rounds.config.members:
+        rounds.open(news() | Note(done=True) if group.node in rounds.config.members else NOTHING)
+        rounds.send(False)
+        yield
 
-    is_quick = lossless_seconds < _CODING_SECONDS * replica.size
-    cards = group.gather([entered, sorted(pinned), sorted(loaded), is_quick])
-    last = [card[0] == max(card[0] for card in cards) for card in cards]
-    loaders = [rank for rank, card in enumerate(cards) if card[2]]
-    source = loaders[0] if loaders else last.index(True)
-    given = set(cards[source][2])
-    exact = sorted({t for card in cards for t in card[1]} - given)
-
-    torch._foreach_sub_(replica.e, replica.lead)
-    torch._foreach_zero_(replica.lead)
-    means = [pinned[t] if t in pinned else replica.x[t] + replica.e[t] for t in exact]
-    means = [mean.to(replica.weights[t].dtype) for t, mean in zip(exact, means, strict=True)]
-    for t in [*exact, *given]:
-        replica.e[t].zero_()
-    everything = range(len(replica.names))
-    replica.show(everything)
-    if not rounds.agenda.lossless or any(group.gather(any(e.any() for e in replica.e))):
-        _flush(rounds, whole=cards[0][3])
+    sizes = rounds.config.sizes
+    replica.drop_lead([t for t in range(len(sizes)) if t not in pinned])
+    replica.residual.measure()
+    own = {
+        "entered": entered,
+        "origins": [[t, origin] for t, (origin, _) in pinned.items()],
+        "checksum": replica.checksum(),
+        "owes": bool(replica.residual.moments[:, 1].any()),
+        "quick": bool(lossless_seconds < _CODING_SECONDS * sizes.sum()),
+    }
+    ranks = group.gather(own)
+    verify({rank: told["checksum"] for rank, told in enumerate(ranks)}, "in finish()")
+    origins: list[dict[int, int]] = [dict(told["origins"]) for told in ranks]
+    tensors = sorted(set().union(*origins))
+    values = {t: pinned[t][1].clone() if t in pinned else replica.own_result(t) for t in tensors}
+    if not rounds.config.lossless or any(told["owes"] for told in ranks):
+        yield from _flush(
+            rounds, [t for t in range(len(sizes)) if t not in values], ranks[0]["quick"]
+        )
 
     # A rank that stopped early has not seen the later weights, let alone clamped them.
-    shares = np.array(rounds.exchange.shares[: group.size]) * last
-    average(group, means, [shares] * len(means))
-    final = dict(zip(exact, means, strict=True))
-    if group.node == source:
-        final |= {t: pinned[t] for t in given}
-    for t in everything:
-        replica.weights[t].copy_(final.get(t, replica.x[t]))
-    replica.reset(everything)
-    return source, bool(loaders)
+    last = np.array([told["entered"] == max(each["entered"] for each in ranks) for told in ranks])
+    _agree(group, values, origins, np.array(rounds.config.shares[: group.size]), last)
+    loaders = [rank for rank, told in enumerate(origins) if Origin.LOADED in told.values()]
+    return Result(values, loaders[0] if loaders else int(last.argmax()), bool(loaders))
 
 
-def _flush(rounds: Rounds, whole: bool) -> None:
+def _agree(
+    group: Group,
+    values: dict[int, torch.Tensor],
+    origins: list[dict[int, int]],
+    shares: np.ndarray,
+    last: np.ndarray,
+) -> None:
+    """Make the loop's values the same on all ranks, as their `Origin` says."""
+    by_source: dict[int, list[tuple[torch.Tensor, np.ndarray]]] = {}
+    for t, value in values.items():
+        row = np.array([told.get(t, 0) for told in origins])
+        counted = last if row.max() == Origin.CONSTRAINED else row == row.max()
+        if row.max() in (Origin.DISCRETE, Origin.LOADED):
+            counted = np.arange(group.size) == counted.argmax()
+        by_source.setdefault(int(counted.argmax()), []).append((value, shares * counted))
+    for source, rows in by_source.items():
+        odd = differences(group, [value for value, _ in rows], source)
+        mixed = [row for row, ranks in zip(rows, odd, strict=True) if row[1][ranks].any()]
+        average(group, [value for value, _ in mixed], [weights for _, weights in mixed])
+        broadcast(group, [value for value, _ in rows], source)
+
+
+def _flush(rounds: Rounds, tensors: list[int], whole: bool) -> Iterator[None]:
     """Deliver the residuals by water-filling, which leaves the least, whatever the run's rule."""
-    replica, usage = rounds.replica, rounds.usage
-    moments = replica.passes.residual.moments.copy()
-    ratio = min(_FLUSH_RATIO, rounds.agenda.round_ratio, 4 * replica.size / _FLUSH_BYTES)
-    if whole or ratio < LOSSLESS_BELOW:
-        rounds.send(1.0, {})
-        rounds.land()
-    else:
-        parts = (np.cumsum(replica.sizes) - replica.sizes) // _PART_SIZE
-        for tensors in (np.flatnonzero(parts == part) for part in np.unique(parts)):
-            program, budget = rounds.begin().program, 4 * replica.sizes[tensors].sum() / ratio
-            part = Part(replica.passes.residual, tensors.tolist())
-            # The search begins where a normal residual would end.
-            rms = np.sqrt(part.moments[:, 1].sum() / max(replica.sizes[tensors].sum(), 1))
-            controller = Controller(level=2.5 * rms * 2 ** (-32 / ratio), slope=0.3)
-            compressor = Compressor(EntropyRule(), controller=controller)
-            quantised = compressor.compress(part, program.blocks, budget)
-            rounds.emit(len(program.transfers), quantised, empty=False, note={})
-            rounds.land()
-    # The statistics stay those of the last step.
-    rounds.usage, replica.passes.residual.moments[:] = usage, moments
+    config, sizes = rounds.config, rounds.config.sizes
+    ratio = min(_FLUSH_RATIO, config.round_ratio, config.dense_bytes / _FLUSH_BYTES)
+    if not tensors:
+        return
+    if whole or is_lossless(ratio):
+        rounds.open()
+        rounds.send(True)
+        yield
+        return
+    parts = (np.cumsum(sizes) - sizes) // _PART_SIZE
+    for number in shown(np.unique(parts).tolist(), "delivering the last updates", rounds.mesh.node):
+        inside = np.flatnonzero(parts == number)
+        part = Part(rounds.replica.residual, [t for t in inside.tolist() if t in tensors])
+        # The search begins where a normal residual would end.
+        rms = np.sqrt(part.moments[:, 1].sum() / max(sizes[inside].sum(), 1))
+        controller = Controller(level=2.5 * rms * 2 ** (-32 / ratio), slope=0.3)
+        compress = Compressor(EntropyRule(), controller=controller).compress
+        rounds.open()
+        rounds.send(partial(compress, part, budget_bytes=budget_bytes(sizes[inside].sum(), ratio)))
+        yield

@@ -1,39 +1,75 @@
-"""Notes: small JSON values that ride on a round's first transfer, to all ranks."""
+"""Notes: what a rank has to tell all the others. They ride on a round's transfers, as JSON."""
 
 import json
-from typing import Any
+from dataclasses import dataclass
 
 from thinwire.compress.wire import Bytes
 from thinwire.errors import FrameError
 from thinwire.net.message import Message
-from thinwire.rounds.transfers import VERSIONS
 
-Note = dict[str, Any]
-Notes = dict[int, Note]
-"""By rank. A rank with nothing to say is absent."""
+EPOCHS = 128  # A config's epoch travels in seven bits.
 
 
-def seal(update: bytes | memoryview, notes: Notes, version: int) -> tuple[bytes | memoryview, int]:
+@dataclass(frozen=True)
+class Note:
+    """A field that is None does not travel."""
+
+    done: bool | None = None
+    """This rank has called `finish`."""
+    checksum: int | None = None
+    """Of the shared weights before this round."""
+    signs: str | None = None
+    """A sketch of the gradient, for the gain."""
+    busy: float | None = None
+    """The seconds for which the busiest of its links worked in a step."""
+    overflow: bool | None = None
+    """Its gradients are not finite."""
+    new: list[tuple[str, int, int]] | None = None
+    """The name, size and checksum of each tensor that it has begun to train."""
+    claims: list[tuple[int, int]] | None = None
+    """The number and checksum of each tensor whose shared weights it has overwritten."""
+    loaded: list[float] | None = None
+    """A sample of those, if `load_state_dict` wrote them."""
+
+    # Only the leader's count.
+    buffers: dict[str, str] | None = None
+    ratio: tuple[float, str] | None = None
+    """With its reason."""
+    late: bool | None = None
+    order: list[list[tuple[int, int]]] | None = None
+    """For each transfer, its tensors as ranges."""
+
+    @property
+    def said(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __or__(self, other: Note) -> Note:
+        return Note(**said) if (said := self.said | other.said) else NOTHING  # type: ignore[arg-type]
+
+
+NOTHING = Note()
+
+type Notes = dict[int, Note]
+"""By rank, in order. A rank with nothing to say is absent."""
+
+
+def seal(update: bytes | memoryview, notes: Notes, epoch: int) -> tuple[bytes | memoryview, int]:
     """A message's payload and its mark."""
-    if not notes:
-        return update, version % VERSIONS
-    text = json.dumps(notes, separators=(",", ":")).encode()
-    return b"".join((update, text, len(text).to_bytes(4, "little"))), version % VERSIONS + VERSIONS
+    told = {rank: said for rank, note in notes.items() if (said := note.said)}
+    if not told:
+        return update, epoch % EPOCHS
+    text = json.dumps(told, separators=(",", ":")).encode()
+    return b"".join((update, text, len(text).to_bytes(4, "little"))), epoch % EPOCHS + EPOCHS
 
 
 def unseal(message: Message) -> tuple[Bytes, Notes]:
     """A message's encoded update and its notes."""
     payload = memoryview(message.payload)
-    if message.mark < VERSIONS:
+    if message.mark < EPOCHS:
         return payload, {}
-    end = len(payload) - 4 - int.from_bytes(payload[-4:], "little")
+    end = max(len(payload) - 4 - int.from_bytes(payload[-4:], "little"), 0)
     try:
-        notes = json.loads(bytes(payload[max(end, 0) : -4]))
-        return payload[: max(end, 0)], {int(rank): dict(note) for rank, note in notes.items()}
+        told = json.loads(bytes(payload[end:-4]))
+        return payload[:end], {int(rank): Note(**said) for rank, said in told.items()}
     except ValueError, TypeError, AttributeError, RecursionError:
         raise FrameError(f"node {message.key.origin} sent a damaged note") from None
-
-
-def said(notes: Notes, topic: str) -> dict[int, Any]:
-    """What each rank said on one topic, in rank order."""
-    return {rank: notes[rank][topic] for rank in sorted(notes) if topic in notes[rank]}

@@ -1,223 +1,326 @@
-"""One round, written once: encode and send the residual, then wait for the mean and apply it."""
+"""A round, as a state machine.
 
+    open      It has its number and its config. `send` fills its transfers.
+    sent      All have left. `apply` waits for each in turn, and adds the ranks' mean to x.
+    applied   The next config is in force. Its messages are kept, for a peer that may lack them.
+    stable    A later round has come from every rank, so all have applied this one.
+
+Each change of the weights is recorded with the change itself. So after an exception between any
+two lines, the next call goes on from there.
+"""
+
+import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
-import torch
 
 from thinwire.compress import wire
-from thinwire.compress.compressor import Compressor
-from thinwire.compress.entries import Entries
+from thinwire.compress.entries import Blocks
 from thinwire.compress.quantise import BITS, BLOCK, Quantised
-from thinwire.compress.residual import deviations, entropy
 from thinwire.errors import ThinwireError
-from thinwire.net.message import Key
-from thinwire.rounds.broadcast import checksum
-from thinwire.rounds.config import LOSSLESS_BELOW, Agenda
+from thinwire.net.message import Key, Message
+from thinwire.rounds import signals
+from thinwire.rounds.config import Config
 from thinwire.rounds.exchange import Exchange
 from thinwire.rounds.metrics import Metrics
-from thinwire.rounds.notes import Note, Notes, said
-from thinwire.rounds.transfers import Program
-from thinwire.weights.corrections import overshoot
-from thinwire.weights.replica import NotFinite, Replica, make
+from thinwire.rounds.notes import NOTHING, Note, Notes
+from thinwire.weights.atomic import Progress, resume
+from thinwire.weights.replica import NotFinite, Replica
 
 CHECK_EVERY = 100  # Rounds between checksums of the shared weights.
+_PULSE = 0.05  # Seconds for which a wait may keep a signal's handler from running.
+
+log = logging.getLogger("thinwire")
+
+type Selection = Callable[[Blocks], Quantised] | bool
+"""What to send: the entries that a function chooses, or all of the residual, or nothing."""
+
+
+class Listener(Protocol):
+    """What a round asks of its owner. After an exception, it may ask again."""
+
+    def checksum(self) -> int:
+        """Of what must be the same on all ranks between rounds."""
+
+    def heard(self, config: Config, notes: Notes) -> None:
+        """These notes came with the transfer that is about to be applied."""
+
+    def adopt(self, config: Config, notes: Notes) -> None:
+        """The round that had these notes has been applied, and `config` comes into force."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """What fills the transfers from `first` to `end`. The note goes with the first."""
+
+    first: int
+    end: int
+    content: Quantised | bool
+    note: Note
 
 
 @dataclass
-class Flight:
-    """A round that has been sent, and not yet applied in full."""
-
+class Round:
     number: int
-    program: Program
+    config: Config
+    note: Note = NOTHING
+    step: object = None  # What it was opened for.
+    late: bool = False  # Whether its entries stay in the residual, and so in view, until applied.
+    load: Load = field(default=Load(0, 0, False, NOTHING))
     sent: list[bytes | memoryview] = field(default_factory=list)
+    dense: dict[int, tuple[memoryview, np.ndarray]] = field(default_factory=dict)
+    progress: Progress = field(default_factory=dict)
     applied: int = 0
     notes: Notes = field(default_factory=dict)
-    late: bool = False
-    kept: Entries | None = None
-    """What a late round has sent, but leaves in the residual, and so in view, until it lands."""
+    over: bool = False
 
 
 class Rounds:
-    """At most one round is in flight. `on_landed(notes)` is called when it has been applied."""
+    """A rank's rounds, of which at most one is pending: open or sent."""
 
     def __init__(
         self,
         replica: Replica,
         exchange: Exchange,
-        agenda: Agenda,
-        compressor: Compressor,
+        config: Config,
         metrics: Metrics,
+        listener: Listener,
     ) -> None:
-        self.replica, self.exchange, self.agenda = replica, exchange, agenda
-        self.compressor, self.metrics, self.mesh = compressor, metrics, exchange.mesh
-        self.on_landed: Callable[[Notes], None] = lambda notes: None
-        self.count = 0
-        self.finished: set[int] = set()
-        """The ranks that have called `finish`, and now only relay and apply."""
-        self.flight: Flight | None = None
-        self.usage = np.zeros((2, len(replica.sizes)))
+        self.replica, self.exchange, self.config, self.metrics = replica, exchange, config, metrics
+        self.mesh, self._listener = exchange.mesh, listener
+        self.last = Round(-1, config, over=True)
+        self.check_at = 0
+        """The next round that carries a checksum."""
+        self.usage = np.zeros((2, len(config.sizes)))
         """For each tensor, the entries and the bytes that it had in the last message."""
-        self.checking = True
-        self.checked: Callable[[], Sequence[torch.Tensor]] = lambda: replica.x
-        """What must be the same on all ranks between rounds."""
         self.failure: ThinwireError | None = None
-        agenda.extend(replica.sizes)
 
-    @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """Make an error here the error of every rank, and keep this rank's state whole."""
-        try:
-            yield
-        except ThinwireError as error:
-            if isinstance(error, NotFinite):
-                error = ThinwireError(
-                    f"rank {self.mesh.node}'s update of {error} is not finite. "
-                    "It has not been applied, and no other rank has received it."
-                )
-            self.failure = self.failure or self.mesh.abort(error)
-            self._take_back()
-            raise self.failure from None
+    @property
+    def pending(self) -> Round | None:
+        return None if self.last.over else self.last
 
-    def send(self, ratio: float | None, note: Note, check: bool = False, late: bool = False) -> int:
-        """Send a whole round at this ratio, or an empty one for None. Returns its bytes."""
-        since, flight = time.perf_counter(), self.begin()
-        passes, blocks, flight.late = self.replica.passes, flight.program.blocks, late
-        if self.checking and (check or self.count % CHECK_EVERY == 0):
-            note = note | {"checksum": checksum(self.checked())}
-        quantised = None
-        if ratio is not None and ratio >= LOSSLESS_BELOW:
-            budget = 4 * self.replica.size / ratio
-            quantised = self.compressor.compress(passes.residual, blocks, budget, overshoot(ratio))
-        self.emit(len(flight.program.transfers), quantised, ratio is None, note)
-        self.metrics.spent("encode", since)
-        return sum(map(len, flight.sent))
-
-    def begin(self) -> Flight:
-        """Open the next round, whose transfers `emit` then sends."""
+    def open(self, note: Note = NOTHING, step: object = None, late: bool = False) -> None:
+        """Begin the next round. What is not sent before it is applied goes empty."""
+        self.apply()
         if failure := self.failure or self.mesh.mailbox.failure:
             raise failure
-        self.flight = Flight(self.count, self.agenda.program)
-        self.count += 1
-        return self.flight
+        number = self.last.number + 1
+        if number >= self.check_at and not note.claims:
+            note |= Note(checksum=self._listener.checksum())
+            self.check_at = number + CHECK_EVERY
+        self.last = Round(number, self.config, note, step, late)
 
-    def emit(self, end: int, quantised: Quantised | None, empty: bool, note: Note) -> None:
-        """Send the transfers up to `end`: these entries, or else nothing or all of the residual.
+    def send(self, selection: Selection, end: int | None = None, note: Note = NOTHING) -> int:
+        """Fill the open round's next transfers, up to `end` or to the last. Returns their bytes."""
+        pending, since = self.last, time.perf_counter()
+        plan, first = pending.config.plan, len(pending.sent)
+        content: Quantised | bool = False
+        try:
+            content = selection(plan.blocks) if callable(selection) else selection
+        finally:  # If choosing fails, all stays in the residual, and no peer is kept waiting.
+            note = note if first else pending.note | note
+            pending.load = Load(first, len(plan.transfers) if end is None else end, content, note)
+            self._post(pending)
+        self._count(pending)
+        self.metrics.spent("encode", since)
+        return sum(map(len, pending.sent[first:]))
 
-        Each leaves as soon as it is packed. The note goes with the first.
-        """
-        flight, passes, began = self.flight, self.replica.passes, time.perf_counter()
-        assert flight is not None
-        program = flight.program
-        if not flight.sent:
-            self.metrics.round_began(flight.number)
-            if not empty:
-                self.usage = np.zeros((2, len(self.replica.sizes)))
-        for slot in range(len(flight.sent), end):
-            transfer = program.transfers[slot]
+    def _post(self, pending: Round) -> None:
+        """Each transfer leaves as soon as it is packed."""
+        load, plan, began = pending.load, pending.config.plan, time.perf_counter()
+        if not pending.sent:
+            self.metrics.round_began(pending.number)
+        for slot in range(len(pending.sent), load.end):
+            blocks = plan.transfers[slot].blocks
             message: bytes | memoryview = wire.EMPTY
-            if quantised is not None:
-                message = wire.encode(quantised, program.blocks, transfer.which)
-            elif not empty:
-                message, values = wire.dense_message(transfer.blocks.size)
-                make(passes.drain(transfer.blocks, values))
+            if isinstance(load.content, Quantised):
+                message = wire.encode(load.content, plan.blocks, plan.transfers[slot].which)
+            elif load.content:
+                if slot not in pending.dense:
+                    pending.dense[slot] = wire.dense_message(
+                        blocks.size, self.replica.dense_dtype(blocks)
+                    )
+                whole, values = pending.dense[slot]
+                resume(self.replica.drain(blocks, values), pending.progress, ("drain", slot))
+                message = memoryview(wire.trimmed(whole, blocks))
+            note = load.note if slot == load.first else NOTHING
+            self.exchange.post(pending.config, pending.number, slot, message, note)
+            pending.sent.append(message)
+        self.metrics.sent(began, time.perf_counter())
+        if not pending.late:
+            self._take_out(pending)
+
+    def _take_out(self, pending: Round) -> None:
+        """Error feedback: what the receivers will decode leaves the residual."""
+        load = pending.load
+        if isinstance(load.content, Quantised):
+            writes = self.replica.add(
+                [(load.content.entries, -1.0)], pending.config.plan.blocks, shared=False
+            )
+            resume(writes, pending.progress, ("take", load.first))
+
+    def _count(self, pending: Round) -> None:
+        load, plan = pending.load, pending.config.plan
+        if load.content is False:
+            return
+        if not load.first or self.usage.shape[1] != len(pending.config.sizes):
+            self.usage = np.zeros((2, len(pending.config.sizes)))
+        if isinstance(load.content, Quantised):
+            entries, runs = load.content.entries, load.content.runs
+            np.add.at(self.usage[0], entries.tensor, entries.counts)
+            np.add.at(self.usage[1], plan.blocks.tensor[runs[:, BLOCK]], runs[:, BITS] / 8)
+        else:
+            for transfer in plan.transfers[load.first : load.end]:
                 sizes = transfer.blocks.hi - transfer.blocks.lo
                 self.usage[:, transfer.blocks.tensor] += sizes, 4 * sizes
-            self.exchange.post(program, flight.number, slot, message, note)
-            flight.sent.append(message)
-            note = {}
-        self.metrics.sent(began, time.perf_counter())
-        if quantised is not None:
-            entries = quantised.entries
-            if flight.late:
-                flight.kept = entries
-            else:
-                make(passes.add([(entries, -1.0)], program.blocks, shared=False))
-            np.add.at(self.usage[0], entries.tensor, entries.counts)
-            runs = quantised.runs
-            np.add.at(self.usage[1], program.blocks.tensor[runs[:, BLOCK]], runs[:, BITS] / 8)
 
-    def land(self, tensor: int | None = None) -> list[int]:
-        """Apply the round in flight: as far as `tensor` needs, or all of it.
+    def finish_sending(self, pending: Round) -> None:
+        """Send whatever an exception has left unsent."""
+        if pending.progress.get("sent"):
+            return
+        if len(pending.sent) < pending.load.end:
+            self._post(pending)
+        self._take_out(pending)
+        if len(pending.sent) < len(pending.config.plan.transfers):
+            self.send(False)
+        pending.progress["sent"] = True
 
-        Returns the tensors that this brought up to date.
+    def apply(self, tensor: int | None = None) -> list[int]:
+        """Apply the pending round: as far as `tensor` needs, or all of it.
+
+        Any number below 0 needs just the first transfer, which has the notes. Returns the tensors
+        that this brought up to date.
         """
-        flight = self.flight
         done: list[int] = []
-        if flight is None:
+        if (pending := self.pending) is None:
             return done
-        program = flight.program
-        last = len(program.transfers) - 1 if tensor is None else program.last_slot.get(tensor, -1)
-        self._take_out(flight)
-        while flight.applied <= last:
-            slot, since = flight.applied, time.perf_counter()
-            messages = self.mesh.mailbox.take(self.exchange.keys(program, flight.number, slot))
-            since = self.metrics.spent("wait", since)
-            self.metrics.arrived(max(message.arrived for message in messages))
-            updates, notes = self.exchange.read(program, slot, messages)
-            for rank, note in notes.items():
-                flight.notes[rank] = flight.notes.get(rank, {}) | note
-            self._verify(flight.number, said(notes, "checksum"))
-            transfer = program.transfers[slot]
-            make(self.replica.passes.add(updates, transfer.blocks, shared=True))
-            flight.applied += 1
-            done += [t for t in transfer.tensors if program.last_slot[t] == slot]
-            self.metrics.spent("apply", since)
-        if flight.applied == len(program.transfers):
-            self.flight = None
-            self.finished.update(said(flight.notes, "done"))
-            self.on_landed(flight.notes)
+        plan = pending.config.plan
+        last = len(plan.transfers) - 1 if tensor is None else plan.last_slot.get(tensor, 0)
+        self.finish_sending(pending)
+        began = time.monotonic()
+        while (slot := pending.applied) <= last and not pending.over:
+            since, keys = (
+                time.perf_counter(),
+                self.exchange.keys(pending.config, pending.number, slot),
+            )
+            messages = self.mesh.mailbox.poll(keys, began, _PULSE)
+            self.metrics.spent("wait", since)
+            if messages is None:
+                signals.deliver()  # A handler may apply the rest.
+            else:
+                self._add(pending, messages)
+                done += plan.completed[slot]
+        if pending.applied == len(plan.transfers) and not pending.over:
+            self._conclude(pending)
         return done
 
-    def awaited(self) -> list[Key]:
-        """The messages that the round in flight still needs."""
-        if (flight := self.flight) is None:
-            return []
-        slots = range(flight.applied, len(flight.sent))
-        return [k for s in slots for k in self.exchange.keys(flight.program, flight.number, s)]
+    def _add(self, pending: Round, messages: list[Message]) -> None:
+        since, slot, config = time.perf_counter(), pending.applied, pending.config
+        self.metrics.arrived(max(message.arrived for message in messages))
+        updates, notes = self.exchange.read(config, slot, messages)
+        if ("add", slot) not in pending.progress:
+            if notes or not slot:
+                self._verify(pending.number, notes)
+                self._listener.heard(config, notes)
+                ranks = sorted(pending.notes | notes)
+                pending.notes = {
+                    r: pending.notes.get(r, NOTHING) | notes.get(r, NOTHING) for r in ranks
+                }
+            pending.progress["add", slot] = 0
+        if not slot:
+            self.mesh.mailbox.release(pending.number)
+        writes = self.replica.add(updates, config.plan.transfers[slot].blocks, shared=True)
+        resume(writes, pending.progress, ("add", slot))
+        pending.applied += 1
+        self.metrics.spent("apply", since)
 
-    def layers(self) -> dict[str, dict[str, float]]:
-        """What the last round saw in each tensor."""
-        replica = self.replica
-        sigma = deviations(replica.passes.residual)[1]
-        counts, sizes = self.usage
-        density = counts / np.maximum(replica.sizes[: len(counts)], 1)
-        thresholds = np.zeros(len(sigma))
-        if not self.agenda.lossless:
-            thresholds[: len(self.compressor.thresholds)] = self.compressor.thresholds
-        rows = zip(replica.names, sigma, entropy(sigma), thresholds, density, sizes, strict=False)
-        keys = "sigma", "entropy", "threshold", "density", "bytes"
-        return {name: dict(zip(keys, map(float, row), strict=True)) for name, *row in rows}
+    def _conclude(self, pending: Round) -> None:
+        config = pending.config.after(pending.number, pending.notes)
+        if config is not pending.config:
+            self._listener.adopt(config, pending.notes)
+            for change in config.changes_from(pending.config):
+                log.info("rank %d: from round %d, %s", self.mesh.node, config.first_round, change)
+        self.config = config
+        self.last = self._over(pending)
 
-    def _verify(self, number: int, sums: dict[int, int]) -> None:
-        if not sums or not self.checking:
+    @staticmethod
+    def _over(pending: Round) -> Round:
+        """Lets go of its messages."""
+        pending.over = True
+        return Round(
+            pending.number, pending.config, step=pending.step, notes=pending.notes, over=True
+        )
+
+    def _verify(self, number: int, notes: Notes) -> None:
+        sums = {rank: note.checksum for rank, note in notes.items() if note.checksum is not None}
+        if not sums:
+            return
+        if any(note.claims for note in notes.values()) or self.replica.claims:
+            self.check_at = 0  # Until claims are settled, ranks may differ.
             return
         if self.mesh.node not in sums:
-            sums[self.mesh.node] = checksum(self.checked())
-        first = min(sums)
-        if odd := [f"rank {rank}" for rank, value in sums.items() if value != sums[first]]:
-            raise ThinwireError(
-                f"at round {number} the shared weights of {', '.join(odd)} differ from "
-                f"those of rank {first}. If a checkpoint was loaded, load the same on every rank."
-            )
+            sums[self.mesh.node] = self._listener.checksum()
+        verify(sums, f"at round {number}")
 
-    def _take_out(self, flight: Flight) -> None:
-        if flight.kept is not None:
-            make(
-                self.replica.passes.add([(flight.kept, -1.0)], flight.program.blocks, shared=False)
-            )
-            flight.kept = None
+    def awaited(self) -> list[Key]:
+        """The messages that the pending round still needs."""
+        if (pending := self.pending) is None:
+            return []
+        slots = range(pending.applied, len(pending.sent))
+        return [k for s in slots for k in self.exchange.keys(pending.config, pending.number, s)]
 
-    def _take_back(self) -> None:
-        """Return to the residual what this rank sent, but will now never apply."""
-        if (flight := self.flight) is None:
-            return
-        self.flight = None
-        self._take_out(flight)
-        for slot in range(flight.applied, len(flight.sent)):
-            blocks = flight.program.transfers[slot].blocks
-            update = wire.decode(flight.sent[slot], blocks)
-            make(self.replica.passes.add([(update, 1.0)], blocks, shared=False))
+    def fail(self, error: ThinwireError) -> ThinwireError:
+        """End the run on every rank, and recover. Returns the error that came first.
+
+        The survivors pool their messages, so all apply the same transfers of the pending round.
+        Each takes back what it sent in the others.
+        """
+        if isinstance(error, NotFinite):
+            error = ThinwireError(
+                f"rank {self.mesh.node}'s update of {error} is not finite. "
+                "It has not been applied, and no other rank has received it."
+            )
+        self.failure = self.failure or self.mesh.abort(error)
+        if (pending := self.pending) is not None and not pending.progress.get("dropped"):
+            with suppress(ThinwireError):
+                self.apply()
+        if (pending := self.pending) is not None:
+            pending.progress["dropped"] = True
+            self._take_back(pending)
+        self.replica.settle(())
+        return self.failure
+
+    def _take_back(self, pending: Round) -> None:
+        for slot in range(pending.applied, len(pending.sent)):
+            blocks = pending.config.plan.transfers[slot].blocks
+            update = wire.decode(pending.sent[slot], blocks)
+            resume(
+                self.replica.add([(update, 1.0)], blocks, shared=False),
+                pending.progress,
+                ("back", slot),
+            )
+        self.mesh.quiesce()
+        self.exchange.merger.take_back(pending.number, pending.applied)
+        log.info(
+            "rank %d: round %d ends after %d transfers",
+            self.mesh.node,
+            pending.number,
+            pending.applied,
+        )
+        self.last = self._over(pending)
+
+
+def verify(sums: Mapping[int, int], when: str) -> None:
+    """Raise unless all ranks have one checksum, and name those that most do not agree with."""
+    usual = Counter(sums[rank] for rank in sorted(sums)).most_common(1)[0][0]
+    if odd := [f"rank {rank}" for rank in sorted(sums) if sums[rank] != usual]:
+        first = min(rank for rank in sums if sums[rank] == usual)
+        raise ThinwireError(
+            f"{when} the shared weights of {', '.join(odd)} differ from those of rank {first}. "
+            "If a checkpoint was loaded, load the same on every rank."
+        )

@@ -9,15 +9,13 @@ import numpy as np
 from thinwire.compress.entries import Blocks, starts_of
 from thinwire.rounds.routes import Routes
 
-VERSIONS = 128  # A program's version travels in seven bits.
-
-Chunk = tuple[int, int, int]
+type Chunk = tuple[int, int, int]
 """A merge tree, and the range of all weights laid end to end that is summed along it."""
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """One message from each worker: `blocks`, which are rows `which` of the program's table."""
+    """One message from each worker: `blocks`, which are rows `which` of the plan's table."""
 
     which: np.ndarray
     blocks: Blocks
@@ -29,10 +27,9 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Program:
-    """All ranks follow the same program in the same round."""
+class TransferPlan:
+    """A transfer's place in it is its slot."""
 
-    version: int
     blocks: Blocks
     transfers: Sequence[Transfer]
 
@@ -41,15 +38,23 @@ class Program:
         """For each tensor, the last transfer that carries a part of it."""
         return {t: slot for slot, transfer in enumerate(self.transfers) for t in transfer.tensors}
 
+    @cached_property
+    def completed(self) -> list[list[int]]:
+        """For each transfer, the tensors for which it is the last."""
+        return [
+            [t for t in transfer.tensors if self.last_slot[t] == slot]
+            for slot, transfer in enumerate(self.transfers)
+        ]
 
-def multicast_program(version: int, sizes: np.ndarray, groups: Sequence[Sequence[int]]) -> Program:
+
+def multicast_plan(sizes: np.ndarray, groups: Sequence[Sequence[int]]) -> TransferPlan:
     """A transfer for each group of tensors. The blocks are the tensors, whatever the groups."""
     blocks = Blocks.whole(sizes)
     rows = [np.sort(np.array(group, np.int64)) for group in groups]
-    return Program(version, blocks, [Transfer(which, blocks[which]) for which in rows])
+    return TransferPlan(blocks, [Transfer(which, blocks[which]) for which in rows])
 
 
-def merge_program(version: int, sizes: Sequence[int], chunks: Sequence[Chunk]) -> Program:
+def merge_plan(sizes: Sequence[int], chunks: Sequence[Chunk]) -> TransferPlan:
     """A transfer for each chunk, in the order given. Tensors are cut where chunks meet."""
     starts = starts_of(sizes)
     edges = np.union1d(starts, [end for chunk in chunks for end in chunk[1:]])
@@ -57,7 +62,7 @@ def merge_program(version: int, sizes: Sequence[int], chunks: Sequence[Chunk]) -
     blocks = Blocks(tensor, edges[:-1] - starts[tensor], edges[1:] - starts[tensor])
     rows = [np.arange(*np.searchsorted(edges, chunk[1:])) for chunk in chunks]
     transfers = [Transfer(w, blocks[w], chunk) for w, chunk in zip(rows, chunks, strict=True)]
-    return Program(version, blocks, transfers)
+    return TransferPlan(blocks, transfers)
 
 
 def cut_chunks(routes: Routes, lo: int, hi: int) -> list[Chunk]:

@@ -7,21 +7,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire.errors import InputError
-from thinwire.hooks import optimizers as stepping
-from thinwire.hooks.modules import unwrap_model
-from thinwire.net.environment import find_rendezvous, place
-from thinwire.rounds.metrics import Metrics
+from thinwire.hooks.modules import refuse_shards, unwrap_model
+from thinwire.hooks.optimizers import unwrap
+from thinwire.net.environment import Rendezvous, find_rendezvous, place
+from thinwire.sync.alone import Alone
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
-from thinwire.sync.registry import Trainees
-from thinwire.sync.updates import UpdateSync
+from thinwire.sync.registry import Registry
+from thinwire.sync.updates import Updates
 
 
 def attach(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **options: Any) -> Sync:
     """Keep `model` in step with its copies on the other ranks, from rank 0's weights on.
 
     Every rank calls it, once the model is on its device, and calls `finish` at the end. After
-    each `optimizer.step()`, the part of the change that matters most is sent, and the rest is
+    each step, the part of the change that matters most is sent, and the rest is
     kept for later. In a lone process, the script just trains.
 
     Keywords:
@@ -40,29 +40,28 @@ def attach(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **optio
         timeline: a file, which rank 0 writes in `finish`, for Perfetto.
     """
     checked = Options.of(options)
+    optimizers = checked_optimizers(model, optimizer)
+    inner = unwrap_model(model)[0]
+    if place()[1] == 1:
+        return Sync(inner, Alone(inner, optimizers))
+    refuse_shards(inner, optimizers)
+    return attach_at(find_rendezvous(checked.timeout, checked.insecure), model, optimizers, checked)
+
+
+def checked_optimizers(
+    model: nn.Module, optimizer: Optimizer | Sequence[Optimizer]
+) -> list[Optimizer]:
+    """The optimizers inside any wrappers, if they have something of this model to train."""
     given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-    optimizers = [stepping.unwrap(each) for each in given]
+    optimizers = [unwrap(each) for each in given]
     if not isinstance(model, nn.Module) or not all(isinstance(o, Optimizer) for o in optimizers):
         raise InputError("attach() takes a torch.nn.Module, and then its torch.optim optimizer")
-    Trainees(unwrap_model(model)[0], optimizers, lambda _: True).at_start()
-    if place()[1] == 1:
-        return _Alone(unwrap_model(model)[0], optimizers)
-    return UpdateSync(
-        model, optimizers, checked, find_rendezvous(checked.timeout, checked.insecure)
-    )
+    Registry(unwrap_model(model)[0], optimizers, lambda _: True).at_start()
+    return optimizers
 
 
-class _Alone(Sync):
-    """Only counts the steps."""
-
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        super().__init__(model, Metrics())
-        self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
-
-    def _count(self, *_: Any) -> None:
-        self._metrics.steps += 1
-
-    def finish(self) -> None:
-        super().finish()
-        for hook in self._hooks:
-            hook.remove()
+def attach_at(
+    rendezvous: Rendezvous, model: nn.Module, optimizers: Sequence[Optimizer], options: Options
+) -> Sync:
+    """`attach`, for a rank that knows where to meet the others."""
+    return Sync(unwrap_model(model)[0], Updates(model, optimizers, options, rendezvous))

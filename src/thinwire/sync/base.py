@@ -1,77 +1,100 @@
-"""The handle that `attach` and `register` return. By itself, it is that of a lone process."""
+"""The handle that `attach` and `register` return."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any
+from typing import Any, Protocol
 
-import torch
 from torch import nn
 
+from thinwire.hooks.modules import tensors_of
 from thinwire.net.collective import Group
-from thinwire.rounds.metrics import Metrics
-from thinwire.sync import state as saved
-from thinwire.weights.replica import storage_of
+from thinwire.route.plan import Plan
+from thinwire.route.topology import Topology
+from thinwire.sync.member import Member
+from thinwire.sync.state import State, States
+
+__all__ = ["Method", "Sync", "tensors_of"]
+
+
+class Method(Protocol):
+    """A way to keep a model in step: by its updates, by its gradients, or not at all."""
+
+    @property
+    def member(self) -> Member | None:
+        """This rank's place in the run. A lone process has none."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    def finish(self) -> None: ...
+
+    def abandon(self, error: BaseException) -> None:
+        """Tell the other ranks that this one has stopped, and release everything."""
+
+    def skip(self) -> None: ...
+
+    def shared(self) -> AbstractContextManager[None]: ...
+
+    def stats(self, detail: bool) -> dict[str, Any]: ...
+
+    def state_dict(self, copy: bool) -> State: ...
+
+    def load_state_dict(self, state: States) -> None: ...
 
 
 class Sync:
     """Keeps one model in step with the other ranks' copies of it."""
 
-    rank: int = 0
-    world_size: int = 1
-    finished: bool = False
-    group: Group | None = None
-
-    def __init__(self, model: nn.Module, metrics: Metrics) -> None:
-        self.model, self._metrics = model, metrics
-        self.run = secrets.token_hex(4)
+    def __init__(self, model: nn.Module, method: Method) -> None:
+        self.model, self._method = model, method
+        self.group: Group | None = method.member.group if method.member else None
+        self.rank = self.group.node if self.group else 0
+        self.world_size = self.group.size if self.group else 1
+        self.run = method.member.run if method.member else secrets.token_hex(4)
         """The same on all ranks, and new with each start."""
+
+    @property
+    def finished(self) -> bool:
+        return self._method.finished
 
     def finish(self) -> None:
         """Deliver what is left, make all ranks bit-identical, and remove the hooks.
 
         Every rank calls it. One that gets here early goes on relaying until all have.
         """
-        self.finished = True
+        self._method.finish()
 
     def skip(self) -> None:
-        """Say that this rank takes no optimizer step this time, while others may."""
-        self._metrics.steps += 1
+        """Say that this rank makes no update for this pass, while others may."""
+        self._method.skip()
 
-    @contextmanager
-    def shared(self) -> Iterator[None]:
+    def shared(self) -> AbstractContextManager[None]:
         """Inside, the model holds the weights that all ranks share. One rank may do this alone."""
-        yield
+        return self._method.shared()
 
     def stats(self, detail: bool = True) -> dict[str, Any]:
         """What this rank has measured. Without `detail`, only the totals, which is quicker."""
-        totals = self._metrics.summary() | {"bytes_sent": 0, "bytes_received": 0}
-        return totals | ({"layers": {}, "schedule": []} if detail else {})
+        return self._method.stats(detail)
 
-    def state_dict(self) -> saved.State:
-        """This rank's part of a checkpoint, beside the model's and the optimizer's."""
-        return saved.empty(self.rank, self.world_size, 1.0, self._metrics.steps)
+    def routes(self) -> tuple[Topology, Plan]:
+        """The network, as it was given or measured, and the plan in force. It needs peers."""
+        member = self._method.member
+        assert member is not None
+        config = member.rounds.config
+        return member.rounds.exchange.network, getattr(config.routes, config.pattern)
 
-    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go on from a saved state, after loading the model's.
+    def state_dict(self, copy: bool = True) -> State:
+        """This rank's part of a checkpoint. Without `copy`, save it before training goes on."""
+        return self._method.state_dict(copy)
+
+    def load_state_dict(self, state: States) -> None:
+        """Go on from a saved state.
 
         Residuals are taken only from this rank's own state, so that every rank can load rank
         0's file. To take on those of ranks that are gone, pass a list: all of them are kept.
         """
-        first, adopted = saved.sort_out(state, self.rank)
-        parameters = {name: storage_of(p) for name, p in self.model.named_parameters()}
-        for each in adopted:
-            saved.check_fits(each, parameters)
-        for each in adopted:  # Alone, there is no reason to hold anything back.
-            for name, owed in saved.owed(each).items():
-                if name in parameters:
-                    parameters[name] += owed.to(parameters[name])
-        self._metrics.steps = first["steps"]
-
-    def _abandon(self, error: BaseException) -> None:
-        """Tell the other ranks that this one has stopped, and remove the hooks."""
-        self.finish()
+        self._method.load_state_dict(state)
 
     def __enter__(self) -> Sync:
         return self
@@ -79,18 +102,10 @@ class Sync:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is None:
+        if error is not None:
+            return self._method.abandon(error)
+        try:
             self.finish()
-        else:
-            self._abandon(error)
-
-
-def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters and the persistent buffers, each once, by name."""
-    found: dict[str, torch.Tensor] = dict(model.named_parameters())
-    for name, buffer in model.named_buffers():
-        owner, _, own_name = name.rpartition(".")
-        passing = getattr(model.get_submodule(owner), "_non_persistent_buffers_set", ())
-        if own_name not in passing and buffer.layout == torch.strided:
-            found[name] = buffer
-    return found
+        except BaseException as late:
+            self._method.abandon(late)
+            raise

@@ -75,6 +75,10 @@ class Options:
         return RULES[self.rule] if isinstance(self.rule, str) else self.rule
 
     @property
+    def fixed_ratio(self) -> float | None:
+        return None if isinstance(self.ratio, str) else float(self.ratio)
+
+    @property
     def fixed_gamma(self) -> bool:
         return isinstance(self.rule, PaperRule) and self.rule.gamma is not None
 
@@ -102,7 +106,7 @@ class Options:
         """What must be the same on all ranks."""
         rule, network = self.chosen_rule, self.network
         return {
-            "ratio": self.ratio if isinstance(self.ratio, str) else float(self.ratio),
+            "ratio": self.fixed_ratio or self.ratio,
             "rule": f"{type(rule).__name__}({getattr(rule, '__dict__', '') or ''})",
             "topology": network and hashlib.sha256(network.to_toml().encode()).hexdigest()[:8],
             "timeline": self.timeline is not None,

@@ -1,7 +1,5 @@
 """The paper's way in: a DDP communication hook that compresses gradients."""
 
-# No `from __future__ import annotations`: DDP reads the hook's annotations, and refuses strings.
-
 from typing import Any
 
 import torch
@@ -13,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire.errors import InputError
 from thinwire.hooks.modules import unwrap_model
 from thinwire.net.environment import Rendezvous, find_rendezvous
-from thinwire.rounds.metrics import Metrics
+from thinwire.sync.alone import Alone
 from thinwire.sync.base import Sync
-from thinwire.sync.gradients import GradientSync
+from thinwire.sync.gradients import Gradients
 from thinwire.sync.options import Options
 
 
@@ -34,18 +32,18 @@ def register(ddp_model: DistributedDataParallel, **options: Any) -> Sync:
     if ddp.process_group.size() != dist.get_world_size():
         raise InputError("register() needs a DDP model that spans all ranks")
     if dist.get_world_size() == 1:
-        return Sync(model, Metrics())
+        return Sync(model, Alone(model))
     return hook_into(ddp, checked, find_rendezvous(checked.timeout, checked.insecure))
 
 
 def hook_into(ddp: DistributedDataParallel, options: Options, rendezvous: Rendezvous) -> Sync:
-    """`register`, for a rank that has its rendezvous."""
-    sync = GradientSync(unwrap_model(ddp)[0], ddp, options, rendezvous)
+    """`register`, for a rank that knows where to meet the others."""
+    method = Gradients(ddp, options, rendezvous)
 
     def hook(_: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        if sync.finished:  # A hook cannot be removed.
+        if method.finished:  # A hook cannot be removed.
             return allreduce_hook(ddp.process_group, bucket)
-        return sync.reduce(bucket)
+        return method.reduce(bucket)
 
     ddp.register_comm_hook(None, hook)
-    return sync
+    return Sync(unwrap_model(ddp)[0], method)

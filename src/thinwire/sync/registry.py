@@ -1,6 +1,6 @@
 """Which parameters are being trained, by which optimizer, and under what names."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -9,7 +9,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, ThinwireError
+from thinwire.hooks.aliases import Aliases
+from thinwire.hooks.gate import unseen
+from thinwire.hooks.steps import parameters_of
+from thinwire.weights.pieces import storage_of
+from thinwire.weights.replica import Replica
 
 
 @dataclass
@@ -22,7 +27,7 @@ class Seen:
     known: int
 
 
-class Trainees:
+class Registry:
     """Rounds carry `parameters`, which only grow. `is_free` says that no other Sync has one."""
 
     def __init__(
@@ -35,19 +40,23 @@ class Trainees:
         self.optimizers = list(optimizers)
         self.parameters: list[nn.Parameter] = []
         self.number: dict[int, int] = {}  # By id.
+        self.before: dict[str, torch.Tensor] = {}
+        """Parameters that have begun to train, and that rounds do not carry yet, as they were."""
+        self.aliases = Aliases()
+        self._addresses: list[int] = []
         self._seen: WeakKeyDictionary[Optimizer, Seen | None] = WeakKeyDictionary()
 
     def named(self) -> dict[str, nn.Parameter]:
         """The model's parameters, and then any others that the optimizers have."""
         names = {id(p): (name, p) for name, p in self._model.named_parameters()}
         for i, optimizer in enumerate(self.optimizers):
-            for j, parameter in enumerate(_held(optimizer)):
+            for j, parameter in enumerate(parameters_of(optimizer)):
                 names.setdefault(id(parameter), (f"<optimizer {i}, parameter {j}>", parameter))
         return dict(names.values())
 
     def at_start(self) -> dict[str, nn.Parameter]:
         """Those that the optimizers can train now."""
-        held = {id(p) for optimizer in self.optimizers for p in _held(optimizer)}
+        held = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
         named = self.named()
         if lazy := [name for name, p in named.items() if nn.parameter.is_lazy(p) or p.is_meta]:
             raise InputError(f"{lazy[0]} has no values yet: run the model once before attach()")
@@ -58,37 +67,88 @@ class Trainees:
             raise InputError("there is nothing to train: all the optimizer's parameters are frozen")
         return found
 
-    def add(self, parameters: Iterable[nn.Parameter]) -> None:
-        for parameter in parameters:
-            self.number[id(parameter)] = len(self.parameters)
-            self.parameters.append(parameter)
+    def names(self, replica: Replica) -> list[str]:
+        """What the parameters are called now. Pruning, for one, renames them."""
+        now = {id(p): name for name, p in self.named().items()}
+        return [
+            now.get(id(p), f"<{old}>")
+            for p, old in zip(self.parameters, replica.names, strict=True)
+        ]
+
+    def add(self, new: Mapping[str, nn.Parameter], bind: Callable[[], object]) -> None:
+        """`bind` has the replica take them on."""
+        parameters = [*self.parameters, *new.values()]
+        self.aliases.follow(parameters, bind)
+        number = {id(p): t for t, p in enumerate(parameters)}
+        addresses = [*self._addresses, *_addresses(list(new.values()))]
+        before = {name: p for name, p in self.before.items() if name not in new}
+        vars(self).update(parameters=parameters, number=number, _addresses=addresses, before=before)
+
+    def follow_storage(self, replica: Replica) -> list[int]:
+        """Follow `p.data = other` and the like. Returns the parameters that have moved."""
+        if (addresses := _addresses(self.parameters)) == self._addresses:
+            return []
+        moved = np.flatnonzero(np.not_equal(addresses, self._addresses)).tolist()
+        for t in moved:
+            if (shape := self._storage(t).shape) != replica.weights[t].shape:
+                raise ThinwireError(
+                    f"{replica.names[t]} has changed its shape to {tuple(shape)}. Call finish() "
+                    "before resizing a parameter, and attach() again after."
+                )
+        self.aliases.follow(
+            self.parameters, lambda: replica.rebind({t: self._storage(t) for t in moved})
+        )
+        self._addresses = addresses
+        return moved
+
+    def _storage(self, t: int) -> torch.Tensor:
+        return storage_of(unseen(torch.Tensor.detach, self.parameters[t]))
 
     def follows(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer trains this model. One that was never attached is taken on."""
         if optimizer not in self._seen:
             ours = {id(p) for p in self._model.parameters() if self._is_free(p)} | set(self.number)
-            if optimizer in self.optimizers or any(id(p) in ours for p in _held(optimizer)):
+            if optimizer in self.optimizers or any(id(p) in ours for p in parameters_of(optimizer)):
                 self.seen(optimizer)
             else:
                 self._seen[optimizer] = None
         return self._seen[optimizer] is not None
+
+    def stepping(self) -> list[Optimizer]:
+        """All the optimizers that are known to train this model."""
+        return [optimizer for optimizer, seen in self._seen.items() if seen is not None]
+
+    def follow_replaced(self, names: Sequence[str]) -> None:
+        """Follow new parameters that have taken the places of old ones, as `assign=True` makes."""
+        named = dict(self._model.named_parameters())
+        present = set(map(id, named.values()))
+        for t, (name, old) in enumerate(zip(names, self.parameters, strict=True)):
+            if id(old) not in present and name in named and id(named[name]) not in self.number:
+                self.parameters[t] = named[name]
+                self.number = {id(p): t for t, p in enumerate(self.parameters)}
 
     def seen(self, optimizer: Optimizer) -> Seen:
         groups = [group["params"] for group in optimizer.param_groups]
         counts, seen = list(map(len, groups)), self._seen.get(optimizer)
         if seen is None or seen.counts != counts or seen.known != len(self.parameters):
             rows = [[self.number[id(p)] for p in g if id(p) in self.number] for g in groups]
-            idle = [p for p in _held(optimizer) if id(p) not in self.number]
+            idle = [p for p in parameters_of(optimizer) if id(p) not in self.number]
             seen = Seen(counts, [np.array(r, np.int64) for r in rows], idle, len(self.parameters))
             self._seen[optimizer] = seen
         return seen
 
-    def awakened(self, optimizer: Optimizer) -> dict[str, nn.Parameter]:
-        """Parameters that this step will train, and that rounds do not carry yet."""
-        idle = self.seen(optimizer).idle
-        awake = {id(p) for p in idle if p.grad is not None and self._is_free(p)}
-        return {name: p for name, p in self.named().items() if id(p) in awake} if awake else {}
+    def notice_new(self, optimizer: Optimizer) -> None:
+        """Keep, in `before`, those that this step will train and that rounds do not carry yet."""
+        if awake := {
+            id(p) for p in self.seen(optimizer).idle if p.requires_grad and self._is_free(p)
+        }:
+            for name, parameter in self.named().items():
+                if id(parameter) in awake and name not in self.before:
+                    self.before[name] = parameter.detach().clone()
 
 
-def _held(optimizer: Optimizer) -> Iterator[nn.Parameter]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+def _addresses(parameters: list[nn.Parameter]) -> list[int]:
+    return [
+        p.data_ptr() if type(p) is nn.Parameter else unseen(torch.Tensor.data_ptr, p)
+        for p in parameters
+    ]

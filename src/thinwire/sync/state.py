@@ -1,6 +1,7 @@
 """A rank's state as plain tensors and numbers, keyed by parameter name. See docs/formats.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -9,16 +10,18 @@ import torch
 
 from thinwire.compress.compressor import Controller
 from thinwire.compress.residual import HostResidual
-from thinwire.errors import InputError
-from thinwire.rounds.broadcast import checksum
-from thinwire.rounds.merge import Leftover
+from thinwire.errors import InputError, ThinwireError
+from thinwire.rounds.config import Config
+from thinwire.rounds.merge import MergeResidual
+from thinwire.rounds.relay import fetch_residuals
 from thinwire.rounds.round import Rounds
-from thinwire.rounds.transfers import Chunk, merge_program
-from thinwire.weights.replica import Replica
+from thinwire.rounds.transfers import Chunk, merge_plan
+from thinwire.weights.pieces import pieces
 
 FORMAT = 1
 
-State = dict[str, Any]
+type State = dict[str, Any]
+type States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def empty(rank: int, world_size: int, share: float, steps: int) -> State:
@@ -59,109 +62,128 @@ def check_fits(state: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
     for name, entry in state["tensors"].items():
         if name not in tensors and not name.startswith("<"):
             raise InputError(f"the state has {name}, but the model does not")
-        shape = entry["residual"].shape
-        if name in tensors and shape != tensors[name].shape:
-            raise InputError(
-                f"{name} has shape {tuple(shape)} in the state, "
-                f"and {tuple(tensors[name].shape)} in the model"
-            )
-        if not (entry["residual"].isfinite().all() and entry["lead"].isfinite().all()):
-            raise InputError(f"the state is damaged: the residual of {name} is not finite")
+        for key in entry.keys() & {"shared", "residual", "lead"}:
+            if name in tensors and entry[key].shape != tensors[name].shape:
+                raise InputError(
+                    f"{name} has shape {tuple(entry[key].shape)} in the state, "
+                    f"and {tuple(tensors[name].shape)} in the model"
+                )
+            if not all(piece.isfinite().all() for (piece,) in pieces(entry[key])):
+                raise InputError(f"the state is damaged: {key!r} of {name} is not finite")
 
 
 def owed(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """What a saved rank had yet to add to the shared weights."""
-    if state["holds"] != "updates":
-        return {}
-    total = {
-        name: ((entry["residual"] - entry["lead"]) * state["share"]).contiguous()
-        for name, entry in state["tensors"].items()
-    }
+    debts = {name: owed_by(state, name) for name in state["tensors"]}
+    return {name: debt for name, debt in debts.items() if debt is not None}
+
+
+def owed_by(state: Mapping[str, Any], name: str, own: bool = True) -> torch.Tensor | None:
+    """The same for one tensor, if there is any. Without `own`, only in the merge residuals."""
+    entry = state["tensors"].get(name, {})
+    if state["holds"] != "updates" or "residual" not in entry:
+        return None
+    total = None
+    if own:
+        total = (entry["residual"] - entry["lead"]).mul_(state["share"]).contiguous()
     for merge in state["merges"]:
-        parts = merge["residual"].split([hi - lo for _, lo, hi in merge["blocks"]])
-        for (name, lo, hi), part in zip(merge["blocks"], parts, strict=True):
-            total[name].view(-1)[lo:hi] += part
+        at = 0
+        for other, lo, hi in merge["blocks"]:
+            if other == name:
+                total = (
+                    entry["residual"].new_zeros(entry["residual"].shape) if total is None else total
+                )
+                total.view(-1)[lo:hi] += merge["residual"][at : at + hi - lo].to(total)
+            at += hi - lo
     return total
-
-
-def capture(rounds: Rounds) -> State:
-    """The residuals of a rank with no round in flight."""
-    replica, tensors = rounds.replica, {}
-    for t, name in enumerate(replica.names):
-        w, x = replica.weights[t], replica.x[t]
-        tensors[name] = {
-            "residual": replica.e[t].to("cpu", copy=True),
-            "lead": replica.lead[t].to("cpu", copy=True),
-            "edits": int(replica.edits[t]),
-            "checksum": checksum([x.to(w.dtype)]),
-        }
-        if w.dtype.itemsize < 4:  # The model's own state has only the rounded values.
-            tensors[name]["shared"] = x.to("cpu", copy=True)
-    merges = [
-        {
-            "blocks": _blocks(replica, chunk),
-            "residual": torch.from_numpy(leftover.residual.values.copy()),
-            "controller": controller_state(leftover.compressor.controller),
-        }
-        for chunk, leftover in list(rounds.exchange.merger.leftovers.items())
-    ]
-    return {"tensors": tensors, "merges": merges}
 
 
 def controller_state(controller: Controller) -> State:
     return {key: np.asarray(value).item() for key, value in asdict(controller).items()}
 
 
-def restore(rounds: Rounds, states: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-    """Make these states' residuals this rank's. Returns those of tensors not being trained."""
-    replica, mesh = rounds.replica, rounds.mesh
-    share, leftovers = rounds.exchange.shares[mesh.node], rounds.exchange.merger.leftovers
-    torch._foreach_zero_(replica.e)
-    torch._foreach_zero_(replica.lead)
-    leftovers.clear()
-    chunks = {
-        repr(_blocks(replica, transfer.chunk)): transfer.chunk
-        for transfer in rounds.agenda.program.transfers
-        if transfer.chunk is not None
+def capture(rounds: Rounds, names: Sequence[str], copy: bool) -> State:
+    """The weights and residuals of a rank with no round pending, under these names."""
+    replica, config, merger = rounds.replica, rounds.config, rounds.exchange.merger
+    tensors = {name: replica.entry(t, copy) for t, name in enumerate(names)}
+    for name, e in replica.spare.items():
+        tensors[name] = {"residual": e, "lead": torch.zeros_like(e), "edits": 0}
+    merges = [
+        {
+            "blocks": _blocks(config, names, chunk),
+            "residual": torch.from_numpy(
+                held.residual.values.copy() if copy else held.residual.values
+            ),
+            "controller": controller_state(held.compressor.controller),
+        }
+        for chunk, held in list(merger.residuals.items())
+    ]
+    if rounds.mesh.node == config.leader and config.pattern == "merge" and not config.lossless:
+        with suppress(ThinwireError):  # What a server held is lost with it.
+            for server in merger.servers:
+                for chunk, values in fetch_residuals(rounds.mesh, server, config.plan.transfers):
+                    merges.append(
+                        {
+                            "blocks": _blocks(config, names, chunk),
+                            "residual": torch.from_numpy(values),
+                        }
+                    )
+    return {"tensors": tensors, "merges": merges}
+
+
+def restore(
+    rounds: Rounds,
+    names: Sequence[str],
+    first: Mapping[str, Any],
+    adopted: Sequence[Mapping[str, Any]],
+    loaded: Collection[int],
+) -> None:
+    """Take the shared weights from `first`, and make the residuals of `adopted` this rank's.
+
+    `loaded` are the tensors that the loop has just given values of its own.
+    """
+    replica, mesh, share = rounds.replica, rounds.mesh, rounds.config.shares[rounds.mesh.node]
+    rounds.exchange.merger.residuals.clear()
+    # In the place that it was saved from, a state goes on exactly. Elsewhere, its sum does.
+    place = first["rank"], first["world_size"], first["share"]
+    exact = bool(adopted) and place == (mesh.node, mesh.workers, share)
+    states = [_without_kept_merges(rounds, names, first), *adopted[1:]] if exact else adopted
+
+    def debts(name: str, whole: bool) -> Iterator[torch.Tensor]:
+        for number, state in enumerate(states):
+            if (debt := owed_by(state, name, own=whole or number > 0)) is not None:
+                yield debt.div_(share)
+
+    for t, name in enumerate(names):
+        entry = first["tensors"].get(name, {})
+        own = entry if exact and "residual" in entry else None
+        replica.restore(t, entry, own, debts(name, own is None), t in loaded)
+    others = {name for state in states for name in state["tensors"]}.difference(names)
+    replica.spare = {
+        name: sum(owing[1:], owing[0]) for name in others if (owing := list(debts(name, True)))
     }
-    spare: dict[str, torch.Tensor] = {}
-    for state in states:
-        # In the place that it was saved from, a state goes on exactly. Elsewhere, its sum does.
-        place = state["rank"], state["world_size"], state["share"]
-        exact = state is states[0] and place == (mesh.node, mesh.workers, share)
-        kept = [m for m in state["merges"] if exact and repr(m["blocks"]) in chunks]
-        for merge in kept:
-            residual = HostResidual([hi - lo for _, lo, hi in merge["blocks"]])
-            residual.values[:] = merge["residual"].cpu().numpy()
-            leftover = leftovers[chunks[repr(merge["blocks"])]] = Leftover(residual)
-            leftover.compressor.controller = Controller(**merge["controller"])
-        rest = {name: dict(entry) for name, entry in state["tensors"].items()}
-        for name, entry in rest.items():
-            if (t := replica.number.get(name)) is None:
-                continue
-            if "shared" in entry and fits(replica, t, entry):
-                replica.x[t].copy_(entry["shared"])
-            replica.set_edits(t, max(replica.edits[t], entry["edits"]))
-            if exact:
-                replica.e[t].copy_(entry["residual"])
-                replica.lead[t].copy_(entry["lead"])
-                entry["residual"] = entry["lead"]
-        merges = [m for m in state["merges"] if not any(m is k for k in kept)]
-        for name, value in owed({**state, "tensors": rest, "merges": merges}).items():
-            if (t := replica.number.get(name)) is None:
-                spare[name] = spare.get(name, 0) + value / share
-            else:
-                replica.e[t] += (value / share).to(replica.e[t])
-    replica.show(range(len(replica.names)))
-    return spare
 
 
-def fits(replica: Replica, t: int, entry: Mapping[str, Any]) -> bool:
-    """Whether a tensor's shared weights are those beside which `entry` was saved."""
-    return entry["checksum"] == checksum([replica.x[t].to(replica.weights[t].dtype)])
+def _without_kept_merges(rounds: Rounds, names: Sequence[str], state: Mapping[str, Any]) -> State:
+    """Give the merger the residuals of those chunks that are still cut as they were."""
+    config, rest = rounds.config, []
+    chunks = {
+        repr(_blocks(config, names, chunk)): chunk
+        for chunk in config.chunks
+        if config.pattern == "merge"
+    }
+    for merge in state["merges"]:
+        if "controller" in merge and (chunk := chunks.get(repr(merge["blocks"]))):
+            held = MergeResidual(HostResidual([hi - lo for _, lo, hi in merge["blocks"]]))
+            held.residual.values[:] = merge["residual"].cpu().numpy()
+            held.compressor.controller = Controller(**merge["controller"])
+            rounds.exchange.merger.residuals[chunk] = held
+        else:
+            rest.append(merge)
+    return {**state, "merges": rest}
 
 
-def _blocks(replica: Replica, chunk: Chunk) -> list[list[Any]]:
-    blocks = merge_program(0, replica.sizes.tolist(), [chunk]).transfers[0].blocks
+def _blocks(config: Config, names: Sequence[str], chunk: Chunk) -> list[list[Any]]:
+    blocks = merge_plan(config.sizes.tolist(), [chunk]).transfers[0].blocks
     rows = zip(blocks.tensor.tolist(), blocks.lo.tolist(), blocks.hi.tolist(), strict=True)
-    return [[replica.names[t], lo, hi] for t, lo, hi in rows]
+    return [[names[t], lo, hi] for t, lo, hi in rows]

@@ -21,7 +21,7 @@ a local one's, where q = Σs². Steps are lengthened by the root of that.
 import base64
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ import torch
 from torch import optim
 
 from thinwire.compress.entries import starts_of
+from thinwire.weights.backends.passes import GAIN, KEEP, LEAD, PULL
 
 _LEAST_VIEW, _MOST_VIEW = 1 / 8, 1 / 2
 _LEAD_SHARE, _HALF_LEAD_RATIO = 1 / 3, 15.0
@@ -95,11 +96,6 @@ def lead(
     return calm * _LEAD_SHARE * lag * sparse + _LATE_LEAD * late * (1 - sparse)
 
 
-def normalises(optimizer: optim.Optimizer) -> bool:
-    """Whether the optimizer's steps need the gain."""
-    return isinstance(optimizer, _NORMALISING)
-
-
 def decay_rate(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
     """The share of a weight that a step removes apart from the gradient. It needs no gain."""
     decoupled = isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay")
@@ -153,3 +149,34 @@ class Gain:
             # Normal variables with correlation ρ have signs with correlation 2·asin(ρ)/π.
             error = math.sin(agreement * math.pi / 2) - self.correlation
             self.correlation += error / min(self.samples, 16)
+
+
+@dataclass
+class Corrections:
+    """What one rank's corrections carry from step to step."""
+
+    shares: Sequence[float]
+    every_step: bool  # Whether each step has a round. If not, there is no gain.
+    gain: Gain = field(default_factory=Gain)
+    calm: Calm = field(default_factory=Calm)
+
+    def gains(self, optimizer: optim.Optimizer) -> bool:
+        return self.every_step and isinstance(optimizer, _NORMALISING)
+
+    def fill(
+        self,
+        table: np.ndarray,
+        optimizer: optim.Optimizer,
+        rows: Sequence[np.ndarray],
+        parameters: Sequence[torch.Tensor],
+        ratio: float,
+        late: bool,
+    ) -> None:
+        """Set the coefficients of `accumulate` in the `rows` of each of an optimizer's groups."""
+        gain = self.gain.value(self.shares) if self.gains(optimizer) else 1.0
+        for group, own in zip(optimizer.param_groups, rows, strict=True):
+            table[own, GAIN], table[own, KEEP] = gain, 0
+            table[own, LEAD] = lead(optimizer, group, ratio, self.calm.share, late)
+            if gain != 1 and (decay := decay_rate(optimizer, group)):
+                stepped = [t for t in own.tolist() if parameters[t].grad is not None]
+                table[stepped, PULL] = (gain - 1) * decay

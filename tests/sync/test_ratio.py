@@ -7,46 +7,46 @@ import numpy as np
 import pytest
 import torch
 
-from tests.loops import SlowNetwork, fit, mlp, push, sgd
+from tests.loops import SlowNetwork, fit, member, mlp, push, sgd
 from thinwire.control.ceilings import ceiling_at, tuned_ceilings
-from thinwire.control.ratio import LATE_FROM, Throttle
+from thinwire.control.ratio import LATE_FROM, Limits, RatioController, StepTimes
 from thinwire.lab.simulate import simulate
 from thinwire.net.stopwatch import Stopwatch
-from thinwire.rounds.config import Agenda
+from thinwire.rounds.config import Config
+from thinwire.rounds.notes import Note
 from thinwire.route.topology import Topology
-from thinwire.sync.options import Options
 
 DENSE, STEP = 4_000_000, 0.1
 
 
 class Run:
-    """One rank, whose link carries `rate` bytes a second once a `burst` is used up."""
+    """The leader, whose link carries `rate` bytes a second once a `burst` is used up."""
 
-    node, workers = 0, 2
-
-    def __init__(self, rate, burst=0, coding=lambda ratio: 0.0, delay=0.0, **options):
+    def __init__(self, rate, burst=0, coding=lambda ratio: 0.0, delay=0.0, late=True, given=False):
         routes = SimpleNamespace(byte_seconds=1 / rate, lossless_byte_seconds=1 / rate)
-        routes.hops, routes.pattern = [(0, 1, rate, delay)], "multicast"
-        self.agenda = Agenda(routes, 1000.0, "", 1)
-        self.agenda.sizes = np.array([DENSE // 4])
+        routes.latency, routes.pattern, routes.merge_trees = delay, "multicast", ()
+        self.config = Config(
+            members=(0, 1), shares=(0.5, 0.5), routes=routes, ratio=1000.0, reason=""
+        ).extended([("weights", DENSE // 4)])
         self.rate, self.burst, self.coding = rate, burst, coding
-        self.throttle = Throttle(self.agenda, self, Options(**options), 1000.0)
+        self.controller = RatioController(Limits(2, late, given), 1000.0)
+        self.number, self.timed = 0, None
 
-    def start_timing(self):
-        pass
-
-    def stop_timing(self):
-        return self.busy
-
-    def steps(self, count, rate=None):
+    def steps(self, count, rate=None, new=None):
         """The ratio in each."""
-        self.rate, ratios = rate or self.rate, []
+        self.rate, ratios, controller = rate or self.rate, [], self.controller
         for _ in range(count):
-            ratios.append(self.agenda.ratio)
-            note = self.throttle.note()
-            self.busy = max(DENSE / ratios[-1] - self.burst, 0) / self.rate
-            self.throttle.heed({0: note})
-            self.throttle.step_ended(1000, STEP, self.coding(ratios[-1]), self.busy)
+            config, self.number = self.config, self.number + 1
+            ratios.append(config.ratio)
+            notes = {0: Note(busy=self.timed, new=new) | controller.propose(config, self.number)}
+            busy = max(config.dense_bytes / config.ratio - self.burst, 0) / self.rate
+            timed = controller.wants_timing(0, self.number) and notes[0].ratio is None
+            self.timed, new = busy if timed else None, None
+            controller.hear(config, self.number, notes)
+            self.config = config.after(self.number, notes)
+            controller.step_ended(
+                self.config, 1000, StepTimes(STEP, self.coding(config.ratio), busy)
+            )
         return ratios
 
 
@@ -63,7 +63,7 @@ def test_it_follows_a_change_of_rate(before, after, ratio):
     later = run.steps(200, after)[-100:]
     assert len(set(later)) == 1
     assert ratio / 1.3 <= later[0] <= ratio * 1.7
-    assert ("lossless" in run.agenda.reason) == (ratio == 1)
+    assert ("lossless" in run.config.reason) == (ratio == 1)
 
 
 def test_a_link_that_collapses_costs_only_a_few_rounds():
@@ -84,23 +84,53 @@ def test_coding_counts_where_it_takes_longer_than_sending():
 
 
 def test_a_given_topology_is_never_taken_to_be_faster_than_it_says():
-    run = Run(2e6, topology=Topology.uniform(["a", "b"], 16e6))
+    run = Run(2e6, given=True)
     assert run.steps(200, 1e9)[-1] == 200
     assert run.steps(200, 8e5)[-1] == pytest.approx(500, rel=0.3)
 
 
 def test_a_long_delay_on_a_fast_link_calls_for_late_rounds_unless_they_are_refused():
     run, refused = Run(1e9, delay=0.05), Run(1e9, delay=0.05, late=False)
-    assert (run.steps(100)[-1], run.throttle.late) == (LATE_FROM, True)
-    assert (refused.steps(100)[-1], refused.throttle.late) == (1, False)
+    assert (run.steps(100)[-1], run.config.late) == (LATE_FROM, True)
+    assert (refused.steps(100)[-1], refused.config.late) == (1, False)
 
 
 def test_rounds_are_late_only_while_a_forward_pass_cannot_hide_them():
     run, late = Run(2e5), []
     for rate in (2e5, 5e4, 4e6):
         run.steps(100, rate)
-        late.append(run.throttle.late)
+        late.append(run.config.late)
     assert late == [False, True, False]
+
+
+def test_the_ratio_settles_again_after_a_large_layer_is_unfrozen():
+    run = Run(1e9)
+    assert run.steps(50)[-1] == 1
+    later = run.steps(400, new=[("body", 25 * DENSE // 4, 0)])
+    assert later.count(1) <= 3
+    assert len(set(later[50:])) == 1
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_the_ratio_follows_the_links_whichever_rank_finishes_first(first):
+    network = SlowNetwork()
+
+    def script(me):
+        model = mlp()
+        optimizer = sgd(model)
+        sync = me.attach(model, optimizer)
+        for step in range(6 if me.rank == first else 16):
+            if step == 8:
+                network.rate = 5e4
+            time.sleep(0.1)
+            fit(model, optimizer, me.rank, [step])
+        if me.rank == 1:
+            network.rate = float("inf")
+        return sync.stats()["target_ratio"], member(sync).rounds.config.leader
+
+    ratio, leader = simulate(3, script, network.listen)[1]
+    assert ratio > 40
+    assert leader == (first == 0)
 
 
 def test_a_small_model_keeps_messages_of_some_size():
