@@ -110,3 +110,10 @@ def test_a_link_that_dies_unnoticed_does_not_hold_up_the_end():
         network.lose = lambda *pair: set(pair[:2]) == {1, 2}
         on_each(meshes, lambda mesh: mesh.close())
         assert [mesh.mailbox.failure for mesh in meshes] == [None] * 3
+
+
+def test_a_node_that_is_stranded_by_another_leaving_is_not_blamed():
+    state = LinkState(0, [{1, 2}, {0, 2}, {0, 1}])
+    assert not any(state.tick(1, heard={1}) for _ in range(2 * PULSES))
+    state.exclude([1])
+    assert [state.tick(1, heard=()) for _ in range(PULSES)][-1] == {2: 1}

@@ -86,17 +86,22 @@ def _check(store: RunStore) -> None:
             raise InputError(f"{lacks} has no key, but {has} does: set the same THINWIRE_KEY")
 
 
-def _unheard(mesh: Mesh) -> list[int]:
-    return [peer for peer, link in mesh.links.items() if not link.bytes_received]
+def _await_peers(mesh: Mesh, seconds: float) -> list[int]:
+    """Those not heard. The wait goes on while more answer, as a large run has many handshakes."""
+    links = mesh.links
+    unheard, deadline = list(links), time.monotonic() + seconds
+    while unheard and time.monotonic() < deadline:
+        time.sleep(0.005)
+        if (rest := [peer for peer in unheard if not links[peer].bytes_received]) != unheard:
+            unheard, deadline = rest, time.monotonic() + seconds
+    return unheard
 
 
 def _connect(mesh: Mesh, store: RunStore, hint: str) -> None:
     nodes = len(store.labels)
     for attempt, seconds in enumerate(_DIAL_SECONDS):
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and _unheard(mesh):
-            time.sleep(0.005)
-        unheard = [set(row) for row in store.gather(f"unheard {attempt}", _unheard(mesh))]
+        mine = _await_peers(mesh, seconds)
+        unheard = [set(row) for row in store.gather(f"unheard {attempt}", mine)]
         neighbours = [
             {b for b in range(nodes) if b != a and b not in unheard[a] and a not in unheard[b]}
             for a in range(nodes)
