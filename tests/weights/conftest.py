@@ -32,6 +32,10 @@ BACKENDS = {
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
+def needs_gpu(test):
+    return NEEDS_GPU[0](NEEDS_GPU[1](test))
+
+
 @pytest.fixture(params=[pytest.param(n, marks=NEEDS_GPU * ("gpu" in n)) for n in BACKENDS])
 def backend(request, monkeypatch):
     """Gives the passes over some CPU tensors, and those tensors as the back end has them."""

@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -94,22 +94,22 @@ def interpreted():
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
-    counts, lock, upload, download = Counter(), threading.Lock(), Staging.upload, Staging.download
+    counts, lock, download = Counter(), threading.Lock(), Staging.download
     twin = cache(InterpretedFunction)
 
     def run(kernel, *args, **kwargs):
-        counts["launches"] += 1
-        with lock, np.errstate(all="ignore"):
+        counts["kernels"] += 1
+        with lock, np.errstate(all="ignore"), _disable_current_modes():
             twin(kernel.fn).run(*args, **kwargs)
 
-    def counted(method, *names):
-        return lambda *args: counts.update(names) or method(*args)
+    def counted(*args):
+        counts["waits"] += 1
+        return download(*args)
 
     with (
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(JITFunction, "__call__", lambda f, *a, **k: twin(f.fn)(*a, **k)),
-        mock.patch.object(Staging, "upload", counted(upload, "launches")),
-        mock.patch.object(Staging, "download", counted(download, "launches", "waits")),
+        mock.patch.object(Staging, "download", counted),
     ):
         yield counts
 

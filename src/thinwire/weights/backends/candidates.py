@@ -16,7 +16,9 @@ from thinwire.compress.entries import Entries, starts_of
 from thinwire.compress.native import kernel
 from thinwire.compress.residual import as_floors, reaches
 
-_SURPLUS = 2.5  # The candidates that the margin aims at, for each entry that is asked for.
+# The candidates that the margin aims at, for each entry that is asked for. A forecast that falls
+# short raises that, and it then sinks slowly.
+_LEAST_SURPLUS, _MOST_SURPLUS, _RAISE, _SINK = 2.5, 8.0, 1.5, 0.998
 _SPARE = 4096  # Candidates that cost next to nothing, and steady a small model's margin.
 
 
@@ -69,13 +71,21 @@ class DeviceResidual:
         self.sizes, self.moments, self._source = sizes, np.zeros((len(sizes), 2)), source
         self._held: tuple[Query, Found] | None = None
         self._last: Query | None = None  # The last question, with the size of its answer.
+        self._forecast: Query | None = None
+        self._surplus = _LEAST_SURPLUS
         self._margin = 0.05  # ln(floor asked for / floor of the candidates)
 
     def forecast(self) -> Query | None:
         """What to ask for, so that the next round's questions are answered in advance."""
         if (last := self._last) is None:
             return None
-        return self._widened(last, int(2 * (_SURPLUS * last.room + _SPARE)))
+        self._surplus = max(self._surplus * _SINK, _LEAST_SURPLUS)
+        self._forecast = self._widened(last, int(2 * self._wanted(last.room)))
+        return self._forecast
+
+    def _wanted(self, entries: int) -> float:
+        """The candidates to aim at. Room for twice as many should be under a byte a weight."""
+        return _SPARE + min(self._surplus * entries, max(self.sizes.sum() / 24, 1.5 * entries))
 
     def _widened(self, query: Query, room: int) -> Query:
         floors = as_floors(query.floors * math.exp(-self._margin))
@@ -101,6 +111,8 @@ class DeviceResidual:
         query = Query(as_floors(floors), dither, min(limit, int(self.sizes.sum())))
         held = self._held
         if held is None or held[0].dither > dither or (held[0].floors > query.floors).any():
+            if held is not None and held[0] is self._forecast:
+                self._surplus = min(self._surplus * _RAISE, _MOST_SURPLUS)
             wider = self._widened(query, 2 * limit + _SPARE)
             self.offer(wider, self._source.fetch(wider))
             if self._held is None and (found := self._source.fetch(query)) is not None:
@@ -119,7 +131,7 @@ class DeviceResidual:
         self._last, both = last, np.isfinite(last.floors)
         if last.room and (gap := float(np.log(last.floors[both] / asked.floors[both]).max())) > 0:
             slope = math.log((candidates + 1) / last.room) / gap
-            right = math.log(_SURPLUS + _SPARE / last.room) / slope
+            right = math.log(self._wanted(last.room) / last.room) / slope
             self._margin = min(math.sqrt(self._margin * min(right, 4 * self._margin)), 1.0)
 
     def read(self, positions: np.ndarray) -> np.ndarray:
