@@ -15,7 +15,7 @@ import thinwire
 from tests.loops import agreed, dense, fit, flat, mlp, noise, push, seeded, sgd, trained
 from thinwire import load_checkpoint, save_checkpoint
 from thinwire.lab.simulate import simulate
-from thinwire.sync import archive
+from thinwire.weights import pieces
 
 
 def adam(model):
@@ -118,6 +118,34 @@ def test_no_residual_is_lost_on_another_number_of_ranks(tmp_path, workers, patte
     resumed, steps = run(workers, resuming(lambda _: tmp_path, 4, small))
     assert steps == 4
     torch.testing.assert_close(resumed, dense(small(), 3, 4, push))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_rank_with_no_file_is_sent_each_value_that_it_lacks_once(tmp_path, dtype):
+    def build():
+        model = mlp().to(dtype)
+        model.append(nn.Linear(96, 96)).append(nn.Linear(96, 96))
+        model[5].weight, model[5].bias = model[2].weight, model[2].bias
+        model[6].weight = nn.Parameter(noise(96, 96), requires_grad=False)
+        model[6].bias = None
+        return model
+
+    def script(me):
+        optimizer = plain(model := build())
+        with me.attach(model, optimizer, ratio=20) as sync:
+            before = sync.stats()["bytes_received"]
+            load_checkpoint(tmp_path, sync, optimizer=optimizer)
+            received = sync.stats()["bytes_received"] - before
+            shared = torch.cat(
+                [e["shared"].flatten() for e in sync.state_dict()["tensors"].values()]
+            )
+            fit(model, optimizer, me.rank, range(4, 6), push)
+        return shared, flat(model), received
+
+    run(2, resuming(lambda _: tmp_path, 4, build, plain, saves=[4]))
+    shared, final, received = zip(*simulate(3, script), strict=True)
+    agreed(final)
+    assert agreed(shared).nbytes < received[2] < 1.2 * shared[0].nbytes
 
 
 def test_a_lone_process_takes_all_residuals(tmp_path):
@@ -274,7 +302,7 @@ def test_every_generator_goes_on_where_it_was(tmp_path, alone, monkeypatch, kind
 
 
 def test_large_tensors_load_in_pieces_and_a_hook_may_write_to_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "_PIECE", 50)
+    monkeypatch.setattr(pieces, "_PIECE", 50)
     model = nn.Conv2d(16, 16, 3).to(memory_format=torch.channels_last)
     with thinwire.attach(model, sgd(model)) as sync:
         save_checkpoint(tmp_path, sync)

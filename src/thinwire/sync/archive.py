@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.serialization import config
 
 from thinwire.errors import ThinwireError
+from thinwire.weights.pieces import pieces
 
-_PIECE = 1 << 20  # Elements.
 _IN_PLACE = re.compile(r".*[^_]_|__setitem__")
 
 
@@ -53,16 +53,6 @@ def check(file: Path | IO[bytes]) -> None:
         saved_with_checksums = any(record.CRC for record in archive.infolist())
         if saved_with_checksums and (record := archive.testzip()):
             raise Damaged(f"{record} fails its checksum")
-
-
-def pieces(*tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
-    """Matching views of tensors of one shape, small and in logical order."""
-    if tensors[0].numel() <= _PIECE:
-        yield tensors
-        return
-    dim = next(dim for dim, size in enumerate(tensors[0].shape) if size > 1)
-    for halves in zip(*(tensor.chunk(2, dim) for tensor in tensors), strict=True):
-        yield from pieces(*halves)
 
 
 class Reader(TorchFunctionMode):

@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from thinwire.errors import InputError
 from thinwire.sync import resume, serialization
-from thinwire.sync.archive import Reader, pieces, save_atomically
+from thinwire.sync.archive import Reader, save_atomically
 from thinwire.sync.base import Sync
 from thinwire.sync.resume import Contents, File, Mark
+from thinwire.weights.pieces import pieces
 
 _NAME = re.compile(r"step-(\d+)-run-([0-9a-f]{8})-rank-(\d+)-of-(\d+)\.pt")
 
@@ -33,7 +34,7 @@ def save_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> Pa
     contents = {
         "format": resume.FORMAT,
         "model": sync.model.state_dict(),
-        "sync": (state := sync.state_dict()),
+        "sync": (state := sync.state_dict(copy=False)),
         **_random_states(sync.model),
         "parts": {name: serialization.checked(_state_of(p), name) for name, p in parts.items()},
     }
@@ -66,10 +67,10 @@ def load_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> di
             sync.model.load_state_dict(saved["model"])
         except RuntimeError as error:
             raise InputError(f"the checkpoint in {folder} is of another model: {error}") from None
-        sync.load_state_dict(states)
         for _, part, state in takers:
             if part is not None:
                 load_part(part, state)
+        sync.load_state_dict(states)  # Last, as a part may hold trained weights too.
         if choice.files:
             _set_random_states(sync.model, saved)
         # Plain data cannot be given its state, so a part that has any is returned too.
@@ -80,8 +81,9 @@ def load_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> di
 
 def load_part(part: Any, state: Any) -> None:
     """`part.load_state_dict`, leaving it with no tensor that is mapped from the file."""
-    if isinstance(part, Optimizer):
-        part.state.clear()  # Or the old moments and the new would be held at once.
+    inner = getattr(part, "optimizer", part)  # Accelerate and Lightning wrap theirs.
+    if isinstance(part, Optimizer) and type(inner).load_state_dict is Optimizer.load_state_dict:
+        inner.state.clear()  # It is replaced anyway, and the old and the new would be held at once.
     part.load_state_dict(state if isinstance(part, nn.Module) else serialization.copied(state))
 
 

@@ -12,8 +12,9 @@ import torch
 
 from thinwire.errors import InputError
 from thinwire.net.collective import Group
-from thinwire.rounds.broadcast import copy_along, raw
-from thinwire.sync.archive import Reader, pieces
+from thinwire.rounds.broadcast import copy_along
+from thinwire.sync.archive import Reader
+from thinwire.weights.pieces import pieces, raw
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "Counter": Counter}
 _ALIGNMENT = 16  # Bytes, enough for any element.
