@@ -60,6 +60,11 @@ def test_our_traffic_replaces_ddps(runs, run):
         assert report["gated"][2:8:2] == [len(report["weights"])] * 3
 
 
+@pytest.mark.parametrize("batches", ["equal", "unequal"])
+def test_gives_ddps_result_with_swapped_weights_and_set_to_none(runs, batches):
+    launching.assert_like_ddp(runs, batches, "ddp", 1e-4)
+
+
 def test_resumes_exactly_from_separate_disks_and_from_one(runs):
     launching.assert_resumed_exactly(runs["whole"], runs["resumed"])
     launching.assert_resumed_exactly(runs["wrapped"], runs["wrapped resumed"])
@@ -68,6 +73,12 @@ def test_resumes_exactly_from_separate_disks_and_from_one(runs):
 def test_saves_the_shared_weights_which_load_after_finish(runs, saved):
     assert len({report[key] for report in runs["whole"] for key in ("saved", "reloaded")}) == 1
     assert len(list(saved.glob("thinwire/*"))) == 2
+
+
+def test_a_state_that_only_the_main_process_saved_resumes(runs):
+    first, second = runs["from rank 0"]
+    assert (first["state"], first["stats"]["steps"]) == (second["state"], 12)
+    assert any("no file of rank 1 of 2" in text for text in first["warnings"])
 
 
 def test_three_ranks_keep_the_residuals_of_two(saved, tmp_path):
@@ -93,11 +104,14 @@ def test_files_of_other_weights_are_not_loaded(saved):
         assert_delivered(alone(saved)[0], saved, [])
 
 
-def test_a_damaged_file_is_refused(saved):
+def test_a_damaged_file_is_named_and_passed_over(saved):
     path = next(saved.glob("thinwire/rank-1-*"))
-    path.write_bytes(path.read_bytes()[:1000])
-    with pytest.raises(InputError, match=r"rank-1-of-2.*damaged"):
-        alone(saved)
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["sync"]["tensors"]["0.bias"]["residual"].numpy().data)] ^= 1
+    path.write_bytes(data)
+    with pytest.warns(UserWarning, match=r"rank-1-of-2.*damaged|no file of rank 1") as caught:
+        assert_delivered(alone(saved)[0], saved, [0])
+    assert any(path.name in str(each.message) for each in caught)
 
 
 @pytest.mark.parametrize("kind", ["FSDP", "DEEPSPEED"])

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from tests.integrations.scripts import launching
 from thinwire import InputError
-from thinwire.rounds.broadcast import checksum
+from thinwire.weights.pieces import checksum
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -44,6 +44,18 @@ def test_validates_and_saves_the_shared_weights(runs, folder):
     assert first["evaluated"][1] == checksum(saved[name] for name in first["weights"])
 
 
+@pytest.mark.parametrize("place", ["first", "last"])
+@pytest.mark.parametrize("other", ["swap", "ema", "swa", "unfreezing", "tuner"])
+def test_any_order_of_callbacks_gives_ddps_result(runs, other, place):
+    launching.assert_like_ddp(runs, f"{other} {place} 1", other, 1e-4)
+
+
+@pytest.mark.parametrize("other", ["swap", "ema"])
+def test_the_order_does_not_matter_with_compression_either(runs, other):
+    launching.assert_like_ddp(runs, f"{other} first 100", f"{other} last 100", 0)
+    launching.assert_like_ddp(runs, f"{other} first 100", other, 0.7)
+
+
 def test_rank_files_come_and_go_with_checkpoints(runs, folder):
     kept = {"last.ckpt", "step=8.ckpt", "step=12.ckpt"}
     assert {path.name for path in (folder / "saved").glob("*.ckpt")} == kept
@@ -72,6 +84,10 @@ def test_sigterm_on_one_rank_stops_and_saves_both(runs, folder):
     assert first["error"].startswith("SIGTERMException")
     assert second["error"].startswith("PeerLost: rank 0")
     assert len(list(folder.glob("rescued/model.ckpt.thinwire/rank-*.pt"))) == 2
+
+
+def test_ranks_that_lightning_does_not_know_of_are_refused(runs):
+    assert all("joined 2 ranks" in report["error"] for report in runs["unshared"])
 
 
 class Line(pl.LightningModule):

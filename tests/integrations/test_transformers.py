@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.integrations.scripts import launching
-from thinwire.rounds.broadcast import checksum
+from thinwire.weights.pieces import checksum
 
 if not (find_spec("transformers") and find_spec("accelerate")):  # Importing them takes seconds.
     pytest.skip("needs the transformers extra", allow_module_level=True)
@@ -28,8 +28,27 @@ def saved_weights(checkpoint, report):
 
 def test_our_traffic_replaces_ddps(runs):
     launching.assert_ours_ran(runs["whole"])
-    for report in runs["whole"]:
-        launching.assert_steps_are_quiet(report, 4)
+    for counted, uncounted in zip(runs["whole"], runs["uncounted"], strict=True):
+        launching.assert_steps_are_quiet(counted, 4, collectives=1)
+        launching.assert_steps_are_quiet(uncounted, 4)
+
+
+@pytest.mark.parametrize("run", ["ours first", "ours last", "batches", "accumulation"])
+def test_gives_ddps_result_with_unequal_tokens_and_batches_in_any_order(runs, run):
+    launching.assert_like_ddp(runs, run, "ddp", 1e-4)
+
+
+def test_ranks_end_with_one_average_under_compression(runs):
+    launching.assert_like_ddp(runs, "compressed", "ddp", 0.7)
+
+
+def test_unequal_numbers_of_steps_are_refused(runs):
+    assert all("would take [3, 12] steps" in report["error"] for report in runs["refused"])
+
+
+def test_resumes_from_the_newest_checkpoint_that_is_whole(runs):
+    launching.assert_resumed_exactly(runs["whole"], runs["damaged"])
+    assert any("rank-1-of-2" in text for text in runs["damaged"][0]["warnings"])
 
 
 def test_resumes_exactly(runs):

@@ -3,27 +3,28 @@
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from thinwire.errors import InputError
 from thinwire.integrations import _fitting
+from thinwire.integrations._batches import share_out
 from thinwire.integrations._ranks import RankFiles
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
 
-if TYPE_CHECKING:
-    from accelerate import Accelerator
-
 
 def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[Any, ...]:
     """`accelerator.prepare` with no DDP, then `attach` and `carry_state`.
 
-    `objects` are one model, its optimizers, and any loaders and schedulers. They are returned
-    prepared, with the `Sync` after them. The keywords are those of `thinwire.attach`.
+    `objects` are one model, its optimizers, and any loaders (the training one first) and
+    schedulers. They are returned prepared, with the `Sync` after them. The keywords are those of
+    `thinwire.attach`.
     """
     Options.of(options)
     _fitting.check_accelerator(accelerator)
@@ -34,10 +35,12 @@ def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[An
     with ExitStack() as undo:
         _fitting.without_ddp(undo, accelerator)
         prepared = accelerator.prepare(*objects)
+    if loaders := [each for each in prepared if isinstance(each, DataLoader)]:
+        share_out(loaders[0], accelerator.gradient_accumulation_steps, accelerator)
     sync = attach(prepared[models[0]], [prepared[i] for i in optimizers], **options)
     _fitting.check_ranks(sync, accelerator.num_processes, "On CPUs, use Accelerator(cpu=True).")
-    for each in prepared:
-        _fitting.check_loader(sync, each)
+    for loader in loaders:
+        _fitting.check_loader(sync, loader)
     carry_state(accelerator, sync)
     return *prepared, sync
 
@@ -71,7 +74,7 @@ def carry_state(accelerator: Accelerator, sync: Sync) -> None:
 
     @wraps(load_state)
     def load(*args: Any, **kwargs: Any) -> None:
-        # The hook knows the folder, but runs too soon: loading the weights clears a residual.
+        # The hook knows the folder, but runs before the weights that name our files are loaded.
         with accelerator.register_load_state_pre_hook(lambda _, folder: opened.append(folder)):
             load_state(*args, **kwargs)
         if is_current() and not sync.finished:  # After that, only the weights matter.

@@ -8,16 +8,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-from torch import nn
-
 from thinwire.errors import InputError
 from thinwire.integrations import _fitting
 from thinwire.integrations._ranks import RankFiles
 from thinwire.integrations.tensorboard import scalars
-from thinwire.rounds.broadcast import checksum
 from thinwire.sync.attach import attach
-from thinwire.sync.base import Sync, tensors_of
+from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
 
 # The two packages have the same code but separate classes, and each accepts only its own.
@@ -41,74 +37,103 @@ class ThinwireCallback(*_BASES):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         Options.of(options)
-        self._options = options
-        self._undo, self._validation = ExitStack(), ExitStack()
+        self._options, self._undo = options, ExitStack()
         self._running: Sync | None = None
         self._resuming = False
 
     def __getstate__(self) -> dict[str, Any]:
         """The spawning strategies pickle their callbacks, even after a `fit`."""
-        idle = {"_undo": ExitStack(), "_validation": ExitStack(), "_running": None, "sync": None}
-        return vars(self) | idle
+        return vars(self) | {"_undo": ExitStack(), "_running": None, "sync": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Hooks run in the order of the callbacks, so all else is done around them, not in one."""
         self._undo.close()
         self._resuming = False
         strategy, override = trainer.strategy, partial(_fitting.override, self._undo)
-        if not _is_ddp(strategy):
-            return
-        if stage != "fit":
-            return override(strategy, "setup", partial(self._set_up_quietly, strategy.setup))
-        # With no wrapper, nothing can turn its traffic on again, as manual optimisation does.
-        override(strategy, "configure_ddp", lambda: None)
-        # Lightning asks rank 0 about SIGTERM before each batch, and its handler joins in that
-        # broadcast. A rank that stops tells the others anyway.
-        override(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-        override(trainer._signal_connector, "_sigterm_notifier_fn", partial(_on_sigterm, trainer))
+        if _is_ddp(strategy):
+            if stage != "fit":
+                return self._wrap(trainer, strategy, "setup", self._set_up_quietly)
+            # With no wrapper, nothing can turn its traffic on again, as manual optimisation does.
+            override(strategy, "configure_ddp", lambda: None)
+            # Lightning asks rank 0 about SIGTERM before each batch, and its handler joins in that
+            # broadcast. A rank that stops tells the others anyway.
+            override(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
+            on_sigterm = partial(_on_sigterm, trainer)
+            override(trainer._signal_connector, "_sigterm_notifier_fn", on_sigterm)
+        if stage == "fit":
+            self._wrap(trainer, strategy, "setup", self._set_up)
+            self._wrap(trainer, trainer, "_run_stage", self._fit)
 
-    def _set_up_quietly(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+    def _wrap(self, trainer: Any, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Calls to the method go to `wrapper(trainer, method, ...)`."""
+        _fitting.override(self._undo, owner, name, partial(wrapper, trainer, getattr(owner, name)))
+
+    def _set_up_quietly(self, trainer: Any, set_up: Callable[[Any], None], _: Any) -> None:
         """Before `validate`, `test` and `predict`, Lightning would broadcast all the weights."""
-        model, strategy = trainer.lightning_module, trainer.strategy
-        mark = checksum(tensors_of(model).values())
-        marks = torch.tensor([mark, -mark], device=strategy.root_device)
-        if strategy.reduce(marks, reduce_op="max").sum():  # The greatest less the least.
-            # `attach` aligns all of a model, and must have something to train.
-            token = nn.ParameterList([torch.zeros(1)])
-            optimizer = torch.optim.SGD(token.parameters())
-            attach(nn.ModuleList([model, token]), optimizer, **self._options).finish()
+        model = trainer.lightning_module
+        _fitting.align(model, self._options, trainer.strategy.root_device)
         names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
         with ExitStack() as undo:
             _fitting.override(undo, model, "_ddp_params_and_buffers_to_ignore", names)
             set_up(trainer)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.sync = sync = attach(pl_module, trainer.optimizers, **self._options)
-        override = partial(_fitting.override, self._undo)
-        override(self, "_running", sync)
+    def _set_up(self, trainer: Any, set_up: Callable[[Any], None], _: Any) -> None:
+        """From here on DDP's ranks have the same weights, which a callback may copy."""
+        set_up(trainer)
+        if not self._resuming:  # If so, they have, and the optimizers are yet to get their groups.
+            self._attach(trainer)
+
+    def _attach(self, trainer: Any) -> Sync:
+        self.sync = sync = attach(trainer.lightning_module, trainer.optimizers, **self._options)
+        _fitting.override(self._undo, self, "_running", sync)
         _fitting.check_ranks(sync, trainer.world_size, 'Set strategy="ddp" and num_nodes.')
-
-        def files(path: Any) -> RankFiles:
-            return RankFiles(f"{path}.thinwire", sync, trainer.optimizers)
-
-        save, remove = trainer.save_checkpoint, trainer.strategy.remove_checkpoint
-
+        self._wrap(trainer, trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
         # No hook is told where a checkpoint goes, or that it is deleted.
-        def save_both(
-            filepath: Any, weights_only: bool | None = None, *args: Any, **kw: Any
-        ) -> None:
-            mark = None if weights_only else files(filepath).save()
-            save(filepath, weights_only, *args, **kw)
-            files(filepath).remove(keep=mark)  # Only now, as `last.ckpt` is written over.
+        self._wrap(trainer, trainer.strategy, "save_checkpoint", self._save)
+        self._wrap(trainer, trainer.strategy, "remove_checkpoint", self._remove)
+        return sync
 
-        def remove_both(filepath: Any) -> None:
-            remove(filepath)
-            files(filepath).remove()
-
-        override(trainer, "save_checkpoint", save_both)
-        override(trainer.strategy, "remove_checkpoint", remove_both)
+    def _fit(self, trainer: Any, run: Callable[[], None]) -> None:
+        sync = self._running or self._attach(trainer)
         if self._resuming:
             path = trainer.ckpt_path
-            files(os.path.realpath(path) if os.path.lexists(path) else path).load()
+            self._files(trainer, os.path.realpath(path) if os.path.lexists(path) else path).load()
+        self._wrap(trainer, trainer.fit_loop, "on_run_end", self._end)
+        run()
+        sync.finish()  # If there was nothing left to train, no end has come.
+
+    def _validate(self, trainer: Any, run: Callable[[], Any]) -> Any:
+        assert self._running is not None
+        with self._running.shared():
+            return run()
+
+    def _end(self, trainer: Any, call_hooks: Callable[[], None]) -> None:
+        assert self._running is not None
+        if self not in trainer.callbacks:  # A tuner's trial, after which training goes on.
+            return call_hooks()
+        with _fitting.ending(self._running, self._options, trainer.strategy.root_device):
+            call_hooks()
+
+    def _files(self, trainer: Any, path: Any) -> RankFiles:
+        assert self._running is not None
+        return RankFiles(f"{path}.thinwire", self._running, trainer.optimizers)
+
+    def _save(
+        self, trainer: Any, save: Callable[..., None], checkpoint: Any, filepath: Any, **kw: Any
+    ) -> None:
+        files = self._files(trainer, filepath)
+        path = files.save() if "optimizer_states" in checkpoint else None
+        # Whenever a rank is killed, what lies at `filepath` has all of its files. If one has been
+        # killed already, the rest must save without it.
+        wait = (lambda: None) if trainer.interrupted else trainer.strategy.barrier
+        wait()
+        save(checkpoint, filepath, **kw)
+        wait()
+        files.remove(keep=path)
+
+    def _remove(self, trainer: Any, remove: Callable[[Any], None], filepath: Any) -> None:
+        remove(filepath)
+        self._files(trainer, filepath).remove()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._running is not None:
@@ -126,25 +151,14 @@ class ThinwireCallback(*_BASES):  # type: ignore[misc]
             for logger in trainer.loggers:
                 logger.log_metrics(figures, loop.epoch_loop._batches_that_stepped)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._running is not None:
-            self._validation.enter_context(self._running.shared())
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._validation.close()
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._running is not None:
-            self._running.finish()
-        self._undo.close()
-
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # The overrides stay, for a checkpoint that is saved because of this exception.
-        self._validation.close()
         if self._running is not None:
             self._running.__exit__(type(exception), exception, None)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._running is not None:  # The tuner leaves `fit` before its loop.
+            self._running.finish()
         self._undo.close()
 
 

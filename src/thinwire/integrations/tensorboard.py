@@ -1,12 +1,10 @@
 """A rank's measurements as named numbers, for TensorBoard and for the frameworks' loggers."""
 
 import math
-from typing import TYPE_CHECKING
+
+lazy from torch.utils.tensorboard import SummaryWriter
 
 from thinwire.sync.base import Sync
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
 
 
 def scalars(sync: Sync) -> dict[str, float]:

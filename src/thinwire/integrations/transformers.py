@@ -8,17 +8,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from thinwire.errors import ThinwireError
+from thinwire.errors import InputError, ThinwireError
 from thinwire.hooks.modules import unwrap_model
 from thinwire.integrations import _fitting
-from thinwire.integrations._ranks import RankFiles
+from thinwire.integrations._batches import share_out
+from thinwire.integrations._ranks import RankFiles, choose_step
 from thinwire.integrations.tensorboard import scalars
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
+
+_FOLDER = "thinwire"
 
 
 class ThinwireCallback(TrainerCallback):
@@ -40,16 +47,35 @@ class ThinwireCallback(TrainerCallback):
         _check(trainer)
         trainer.train = partial(self._train, trainer, trainer.train)
 
-    def _train(self, trainer: Trainer, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _train(
+        self,
+        trainer: Trainer,
+        train: Callable[..., Any],
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         """No event comes before the model is wrapped, nor after an exception."""
-        if self not in trainer.callback_handler.callbacks:
-            return train(*args, **kwargs)
+        callbacks = trainer.callback_handler.callbacks
         with ExitStack() as undo:
-            _fitting.without_ddp(undo, trainer.accelerator)
-            undo.push(self._undo)
-            return train(*args, **kwargs)
+            if self in callbacks:
+                # As under DDP, the other callbacks begin with the same weights on all ranks.
+                callbacks.insert(0, callbacks.pop(callbacks.index(self)))
+                _fitting.without_ddp(undo, trainer.accelerator)
+                loader = partial(self._loader, trainer, trainer.get_train_dataloader)
+                _fitting.override(undo, trainer, "get_train_dataloader", loader)
+                undo.push(self._undo)
+                if resume_from_checkpoint is True:
+                    resume_from_checkpoint = _newest_whole(trainer.args) or True
+            return train(resume_from_checkpoint, *args, **kwargs)
 
-    def on_train_begin(self, args: Any, *_: Any, **given: Any) -> None:
+    def _loader(self, trainer: Trainer, get: Callable[[], Any]) -> Any:
+        loader = get()
+        if self.sync is None or self.sync.finished:  # Later on, one rank may ask alone.
+            share_out(loader, trainer.args.gradient_accumulation_steps, trainer.accelerator)
+        return loader
+
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **given: Any) -> None:
         scope = _caller()
         trainer = scope["self"]
         _check(trainer)
@@ -61,20 +87,32 @@ class ThinwireCallback(TrainerCallback):
                 stacklevel=2,
             )
         self._undo.__exit__(ThinwireError, ThinwireError("the training was begun again"), None)
+        ranks = _fitting.gather(args.device, [state.max_steps, self._options.get("weight", 1.0)])
+        steps, weights = zip(*ranks, strict=True)
+        if len(set(steps)) > 1:
+            raise InputError(
+                f"the ranks would take {list(steps)} steps, and the Trainer makes each wait for "
+                "the others. Give them the same max_steps, or the same data set with "
+                "ThinwireCallback in the Trainer's constructor, which then shares it out."
+            )
         model = trainer.model_wrapped if wrapped else trainer.model
         self.sync = sync = attach(model, trainer.optimizer, **self._options)
         self._undo.push(sync)
         _fitting.check_ranks(sync, args.world_size, "On CPUs, set use_cpu=True.")
         _fitting.check_loader(sync, given["train_dataloader"])
 
-        override = partial(_fitting.override, self._undo)
-        # The count costs a round trip for each step, to scale a gradient that is no longer summed.
-        override(args, "average_tokens_across_devices", False)
-        for name in ("evaluate", "predict"):
-            override(trainer, name, partial(_on_shared, sync, getattr(trainer, name)))
-        save = partial(_save_checkpoint, trainer, sync, trainer._save_checkpoint)
-        override(trainer, "_save_checkpoint", save)
-        override(self, "_listeners", trainer.callback_handler.callbacks)
+        def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *first: Any) -> None:
+            method = partial(wrapper, *first, getattr(owner, name))
+            _fitting.override(self._undo, owner, name, method)
+
+        if args.average_tokens_across_devices and args.world_size > 1:
+            scales = torch.tensor(weights, device=args.device) * len(weights) / sum(weights)
+            wrap(trainer, "get_batch_samples", _count_in_background, args, scales)
+        wrap(trainer, "evaluate", _on_shared, sync)
+        wrap(trainer, "predict", _on_shared, sync)
+        wrap(trainer, "_save_checkpoint", _save_checkpoint, trainer, sync)
+        wrap(trainer.callback_handler, "on_train_end", self._end, sync)
+        _fitting.override(self._undo, self, "_listeners", trainer.callback_handler.callbacks)
         if (checkpoint := scope["resume_from_checkpoint"]) is not None:
             _files(checkpoint, trainer, sync).load()
 
@@ -87,9 +125,10 @@ class ThinwireCallback(TrainerCallback):
         for logger in loggers:
             logger.on_log(args, state, control, **given | {"logs": dict(figures)})
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def _end(self, sync: Sync, call_all: Callable[..., Any], args: Any, *rest: Any) -> Any:
         # If the Trainer has just loaded its best model, `finish` leaves that as it is.
-        self._undo.close()
+        with self._undo, _fitting.ending(sync, self._options, args.device):
+            return call_all(args, *rest)
 
 
 def _caller() -> dict[str, Any]:
@@ -110,13 +149,42 @@ def _check(trainer: Trainer) -> None:
         raise _fitting.unsupported("LOMO, which changes the weights without a step")
 
 
+def _count_in_background(
+    args: Any, scales: torch.Tensor, get: Callable[..., Any], *given: Any, **named: Any
+) -> tuple[Any, Any]:
+    """The step's batches, and all ranks' count of tokens, which only the loss waits for.
+
+    The Trainer multiplies the loss by the number of ranks to undo DDP's mean. Ours is weighted, so
+    each rank's count is scaled by its weight over the mean weight.
+    """
+    with ExitStack() as undo:
+        _fitting.override(undo, args, "average_tokens_across_devices", False)
+        batches, count = get(*given, **named)
+    if count is None:
+        return batches, None
+    everyone: Any = dist.group.WORLD
+    return batches, all_reduce(count * scales, "sum", everyone)[args.process_index]
+
+
+def _newest_whole(args: Any) -> str | None:
+    """The checkpoint to resume from, if the newest has rank files. Theirs may be incomplete."""
+    found = Path(args.output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+    named = ((path.parent.name.rpartition("-")[2], path.parent / _FOLDER) for path in found)
+    folders = {int(step): folder for step, folder in named if step.isdigit()}
+    gather = partial(_fitting.gather, args.device)
+    if not any(gather(bool(folders) and folders[max(folders)].exists())):
+        return None
+    step = choose_step(folders, args.process_index, gather)
+    return None if step is None else str(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}"))
+
+
 def _on_shared(sync: Sync, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with sync.shared():
         return method(*args, **kwargs)
 
 
 def _files(checkpoint: str | Path, trainer: Any, sync: Sync) -> RankFiles:
-    return RankFiles(Path(checkpoint, "thinwire"), sync, [trainer.optimizer])
+    return RankFiles(Path(checkpoint, _FOLDER), sync, [trainer.optimizer])
 
 
 def _save_checkpoint(
@@ -127,6 +195,7 @@ def _save_checkpoint(
         name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         files = _files(Path(trainer._get_output_dir(trial), name), trainer, sync)
         files.remove(keep=files.save())
+        trainer.accelerator.wait_for_everyone()  # Nor may it, until all ranks have the next.
     save(model, trial)
 
 

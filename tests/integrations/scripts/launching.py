@@ -32,10 +32,11 @@ def assert_ours_ran(ranks, first_broadcast=False):
         assert report["gloo_bytes"] < dense * (first_broadcast * rank + 0.05)
 
 
-def assert_steps_are_quiet(report, between):
-    """Within each `between` passes, there is no collective, and no weight is awaited early."""
+def assert_steps_are_quiet(report, between, collectives=0):
+    """Within each `between` passes: so many collectives a step, and no weight is awaited early."""
     for start in range(0, len(report["gated"]), between):
-        assert len(set(report["collectives"][start : start + between])) == 1
+        counts = report["collectives"][start : start + between]
+        assert counts[-1] - counts[0] == collectives * (between - 1)
         assert set(report["gated"][start + 1 : start + between]) == {len(report["weights"])}
 
 
@@ -44,3 +45,12 @@ def assert_resumed_exactly(whole, resumed):
         assert len(second["gated"]) == len(first["gated"]) // 3
         assert (second["state"], second["stats"]["steps"]) == (first["state"], 12)
         assert not [text for text in second["warnings"] if "has no file" in text]
+
+
+def assert_like_ddp(runs, name, ddp, error):
+    """What was scored and what is left at the end are DDP's, to `error` of the way travelled."""
+    for ours, theirs in zip(runs[name], runs[ddp], strict=True):
+        assert torch.equal(ours["final"], runs[name][0]["final"])
+        way = (theirs["final"] - theirs["first"]).norm()
+        for key in "first", "scored", "final":
+            assert (ours[key] - theirs[key]).norm() <= error * way, key

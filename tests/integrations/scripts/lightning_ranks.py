@@ -74,6 +74,78 @@ def validate(*callbacks):
     return report
 
 
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(probe.RANK)
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 4))
+        self.report, self.lr = {}, 0.05
+        self.trained = list(self.parameters())
+
+    def training_step(self, batch, _):
+        self.report.setdefault("first", probe.flat(self))
+        return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+    def validation_step(self, batch, _):
+        self.report["scored"] = probe.flat(self)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.trained, self.lr, 0.5)
+
+
+class Swapping(lightning.Callback):
+    def on_fit_start(self, trainer, model):
+        self.average = probe.Average(model)
+
+    def on_train_batch_end(self, *_):
+        self.average.update()
+
+    def on_validation_start(self, *_):
+        self.average.swap()
+
+    on_validation_end = on_train_end = on_validation_start
+
+
+class Unfreezing(lightning.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, model):
+        model.trained = list(model.layers[2].parameters())
+        # DDP would never reduce what is frozen at the start. Without an optimizer, it is as good.
+        if any(isinstance(each, ThinwireCallback) for each in model.trainer.callbacks):
+            self.freeze(model.layers[0])
+
+    def finetune_function(self, model, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(model.layers[0], optimizer, initial_denom_lr=1)
+
+
+def beside(*callbacks, resume=None):
+    """A fit that is linear in the gradients, with or without thinwire among the callbacks."""
+    model = Plain()
+    trainer = trainer_of(lightning.pytorch, *callbacks, num_sanity_val_steps=1)
+    with probe.watched(model.report):
+        trainer.fit(model, LOADER, LOADER, ckpt_path=resume)
+    return model.report | {"final": probe.flat(model)}
+
+
+def in_any_order():
+    kit = lightning.pytorch.callbacks
+    others = {
+        "swap": Swapping,
+        "ema": lambda: kit.EMAWeightAveraging(decay=0.8),
+        "swa": lambda: kit.StochasticWeightAveraging(0.05, swa_epoch_start=2),
+        "unfreezing": Unfreezing,
+        "tuner": lambda: kit.LearningRateFinder(0.01, 0.1, 4, update_attr=False),
+    }
+    reports = {}
+    for name, other in others.items():
+        reports[name] = beside(other())
+        for ratio in (1, 100) if name in ("swap", "ema") else (1,):
+            options = probe.OPTIONS | {"ratio": ratio}
+            reports[f"{name} first {ratio}"] = beside(other(), ThinwireCallback(**options))
+            reports[f"{name} last {ratio}"] = beside(ThinwireCallback(**options), other())
+    return reports
+
+
 def sigterm(step):
     if (probe.RANK, step) == (0, 2):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -92,6 +164,8 @@ probe.write(
         "manual": fit(old, manual=True),
         "unaligned": validate(ThinwireCallback(**probe.OPTIONS)),
         "broadcast": validate(),
+        "unshared": fit(new, strategy="auto", devices=1),
+        **in_any_order(),
         "stopped": fit(new, rescue, mishap=sigterm),
     }
 )

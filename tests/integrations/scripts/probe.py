@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from thinwire.hooks.gate import Awaited
-from thinwire.rounds.broadcast import checksum
+from thinwire.weights.pieces import checksum
 
 RANK, FOLDER = int(os.environ.get("RANK", 0)), Path(sys.argv[1])
 OPTIONS = {"ratio": 100, "timeout": 30, "stall_timeout": 60}
@@ -59,6 +59,27 @@ def weights(model):
 def shared(model):
     state = model.state_dict()
     return checksum(state[name] for name, _ in model.named_parameters())
+
+
+def flat(model):
+    return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+class Average:
+    """The usual hand-written moving average of a model, which is swapped in to be scored."""
+
+    def __init__(self, model):
+        self.model, self.means = model, [p.detach().clone() for p in model.parameters()]
+
+    def update(self):
+        for mean, p in zip(self.means, self.model.parameters(), strict=True):
+            mean.lerp_(p.detach(), 0.2)
+
+    def swap(self):
+        for mean, p in zip(self.means, self.model.parameters(), strict=True):
+            kept = p.detach().clone()
+            p.data.copy_(mean)
+            mean.copy_(kept)
 
 
 def ending(model, sync):

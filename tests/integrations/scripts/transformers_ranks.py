@@ -1,9 +1,13 @@
 """Several trainings on two ranks, in one launch, since importing the Trainer takes seconds."""
 
+import copy
+import shutil
+
 import probe
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
+from thinwire import InputError
 from thinwire.integrations.transformers import ThinwireCallback
 
 tokens = torch.randint(64, (96, 8), generator=torch.Generator().manual_seed(0))
@@ -63,6 +67,75 @@ def train(name, way="constructor", resume=None, fail_at=None, **settings):
     return report | (probe.ending(model, callback.sync) if callback.sync else {})
 
 
+class Swapping(TrainerCallback):
+    def __init__(self, report):
+        self.report = report
+
+    def on_train_begin(self, *_, model, **__):
+        self.average, self.report["first"] = probe.Average(model), probe.flat(model)
+
+    def on_step_end(self, args, state, control, **_):
+        self.average.update()
+        if state.global_step % 2 == 0:
+            self.average.swap()
+            self.report["trainer"].evaluate()
+            self.average.swap()
+
+    def on_prediction_step(self, *_, model, **__):
+        self.report["scored"] = probe.flat(model)
+
+    def on_train_end(self, *_, **__):
+        self.average.swap()
+
+
+def beside(place=None, batch=3, accumulation=1, weight=1, ratio=1, added=False):
+    """An epoch that is linear in the gradients, over rows with 1 to 7 tokens to learn."""
+    rows = [
+        row | {"labels": row["labels"].masked_fill(torch.arange(8) > 1 + i % 7, -100)}
+        for i, row in enumerate(ROWS[:24])
+    ]
+    config = copy.deepcopy(CONFIG)
+    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0
+    torch.manual_seed(probe.RANK)
+    model, report = GPT2LMHeadModel(config), {}
+    args = TrainingArguments(
+        probe.FOLDER / "beside",
+        use_cpu=True,
+        num_train_epochs=1,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=accumulation,
+        optim="sgd",
+        learning_rate=0.05,
+        max_grad_norm=0,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    callbacks = [Swapping(report)]
+    ours = ThinwireCallback(**probe.OPTIONS | {"ratio": ratio, "weight": weight})
+    if place is not None:
+        callbacks.insert(place, ours)
+    report["trainer"] = trainer = Trainer(model, args, None, rows, rows[:2], callbacks=callbacks)
+    if added:
+        trainer.add_callback(ours)
+    try:
+        trainer.train()
+    except InputError as error:
+        return {"error": str(error)}
+    return report | {"trainer": None, "final": probe.flat(model)}
+
+
+def damaged():
+    """Resumes from the folder of a run whose last checkpoint has a file that is cut short."""
+    if probe.RANK == 0:
+        folder = shutil.copytree(probe.FOLDER / "whole", probe.FOLDER / "damaged")
+        path = next(folder.glob("checkpoint-12/thinwire/rank-1-*"))
+        path.write_bytes(path.read_bytes()[:999])
+    torch.distributed.barrier()
+    return train("damaged", resume=True)
+
+
+share = [5, 1][probe.RANK]
 best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
 probe.write(
     {
@@ -71,6 +144,15 @@ probe.write(
         "best": train("best", **best),
         "added": train("added", "added"),
         "removed": train("removed", "removed"),
+        "damaged": damaged(),
+        "uncounted": train("uncounted", average_tokens_across_devices=False),
+        "ddp": beside(),
+        "ours first": beside(0),
+        "ours last": beside(1),
+        "compressed": beside(1, ratio=100),
+        "batches": beside(1, batch=share, weight=share),
+        "accumulation": beside(1, batch=1, accumulation=share, weight=share),
+        "refused": beside(batch=share, added=True),
         "stopped": train("stopped", fail_at=(1, 2)),
     }
 )
