@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import thinwire
-from tests.loops import agreed, fit, flat, loss_of, member, mlp, push, sgd, shared
+from tests.loops import agreed, fit, flat, loss_of, member, mlp, push, shared
 from tests.processes import spawn, succeeded
 from thinwire.lab.simulate import simulate
 

@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -69,7 +69,9 @@ def dies_after(frames, options):
         assert error.norm() < 1.5 * torch.stack(held).norm()
         for merge in third["merges"]:
             for name, lo, hi in merge["blocks"]:
-                start = sum(map(torch.numel, list(owed(first).values())[: list(owed(first)).index(name)]))
+                start = sum(
+                    map(torch.numel, list(owed(first).values())[: list(owed(first)).index(name)])
+                )
                 error[start + lo : start + hi] = 0
     assert error.abs().max() < 1e-5
 
@@ -96,7 +98,7 @@ def test_saving_succeeds_though_a_peer_has_gone():
         else:
             me.barrier.wait()
         result = shared(model), debt(sync.state_dict())
-        with pytest.raises(thinwire.PeerLost) if not me.rank else suppress(), sync:
+        with pytest.raises(thinwire.PeerLost) if not me.rank else nullcontext(), sync:
             fit(model, optimizer, me.rank, 1 - me.rank, push)
         return result
 
@@ -106,8 +108,8 @@ def test_saving_succeeds_though_a_peer_has_gone():
 
 
 def test_a_peer_that_dies_in_finish_costs_a_clamped_model_nothing(monkeypatch):
-    cut, flush = threading.Event(), thinwire.rounds.finish._flush
-    monkeypatch.setattr("thinwire.rounds.finish._flush", lambda *args: cut.set() or flush(*args))
+    cut, flush = threading.Event(), thinwire.rounds.finish.flush
+    monkeypatch.setattr("thinwire.rounds.finish.flush", lambda *args: cut.set() or flush(*args))
 
     def script(me):
         model = mlp(width=200)
@@ -119,7 +121,9 @@ def test_a_peer_that_dies_in_finish_costs_a_clamped_model_nothing(monkeypatch):
         before = model[2].weight.detach().clone(), owed(sync.state_dict())
         with pytest.raises(thinwire.PeerLost):
             sync.finish()
-        torch.testing.assert_close((model.state_dict()["2.weight"], owed(sync.state_dict())), before)
+        torch.testing.assert_close(
+            (model.state_dict()["2.weight"], owed(sync.state_dict())), before
+        )
         assert before[1]["2.weight"].norm() > 1
 
     simulate(2, script, CutNetwork(lambda *_: cut.is_set()).listen)

@@ -100,11 +100,15 @@ def test_in_a_gan_each_round_has_the_budget_of_the_weights_that_moved(ratio):
     assert stats[0]["encoded_bytes"] == pytest.approx(10 * 4 * len(weights[0]) / ratio, rel=0.06)
     if ratio == 1:
         model = mlp()
-        adversaries(model, halves(model), lambda m, s: (loss_of(m, 0, s) + loss_of(m, 1, s)) / 2, 10)
+        adversaries(
+            model, halves(model), lambda m, s: (loss_of(m, 0, s) + loss_of(m, 1, s)) / 2, 10
+        )
         torch.testing.assert_close(agreed(weights), flat(model))
 
 
-@pytest.mark.parametrize("how", ["an optimizer each", "by hand", "by hand, then step()", "half by hand"])
+@pytest.mark.parametrize(
+    "how", ["an optimizer each", "by hand", "by hand, then step()", "half by hand"]
+)
 @pytest.mark.parametrize("ratio", [1, 20])
 def test_updates_in_gradient_hooks_make_a_round_for_each_pass(how, ratio):
     def script(me):
@@ -122,10 +126,14 @@ def test_updates_in_gradient_hooks_make_a_round_for_each_pass(how, ratio):
         for step in range(12):
             model.zero_grad()
             loss_of(model, me.rank, step).backward()
-            for p in model[0].parameters() if how in ("by hand, then step()", "half by hand") else ():
+            for p in (
+                model[0].parameters() if how in ("by hand, then step()", "half by hand") else ()
+            ):
                 each[p].step()
         assert (sync.stats()["steps"], member(sync).rounds.last.number) == (12, 11)
-        assert sync.stats()["encoded_bytes"] == pytest.approx(12 * 4 * len(flat(model)) / ratio, rel=0.06)
+        assert sync.stats()["encoded_bytes"] == pytest.approx(
+            12 * 4 * len(flat(model)) / ratio, rel=0.06
+        )
         return shared(model)
 
     result = agreed(simulate(2, script))
@@ -151,7 +159,7 @@ def test_updates_by_hand_after_backward_need_a_step_to_mark_them(marks_steps):
     if marks_steps:
         torch.testing.assert_close(agreed(simulate(2, script)), dense(mlp(), 2, 6, optimizer=plain))
     else:
-        with pytest.raises(thinwire.ThinwireError, match="never calls optimizer.step"):
+        with pytest.raises(thinwire.ThinwireError, match=r"never calls optimizer\.step"):
             simulate(2, script)
 
 
@@ -211,11 +219,17 @@ def sharded(rank):
     model = mlp()
     zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
     split = fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (2,)))
-    for pair, named in [((model, zero), "ZeroRedundancy"), ((split, sgd(split)), "0.weight is sharded")]:
+    for pair, named in [
+        ((model, zero), "ZeroRedundancy"),
+        ((split, sgd(split)), "0.weight is sharded"),
+    ]:
         with pytest.raises(thinwire.InputError, match=f"{named}.*Give every rank the whole"):
             thinwire.attach(*pair)
     optimizer = Shared(model.parameters())
-    with pytest.raises(thinwire.ThinwireError, match="Shared shares its step"), thinwire.attach(model, optimizer):
+    with (
+        pytest.raises(thinwire.ThinwireError, match="Shared shares its step"),
+        thinwire.attach(model, optimizer),
+    ):
         fit(model, optimizer, rank, 2)
 
 

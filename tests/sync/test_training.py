@@ -41,7 +41,7 @@ def test_all_movement_arrives_and_ranks_agree(options):
 
 @pytest.mark.parametrize("part_size", [2**21, 2000])
 def test_finish_delivers_99_percent_of_the_residuals_energy(part_size, monkeypatch):
-    monkeypatch.setattr("thinwire.rounds.finish._PART_SIZE", part_size)
+    monkeypatch.setattr("thinwire.rounds.flush._LEAST_PART", part_size)
 
     def script(me):
         model = mlp(width=256)

@@ -1,27 +1,19 @@
 """The last rounds of a run, after which all ranks hold the same trained weights."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 
 import numpy as np
 import torch
 
-from thinwire.compress.budget import budget_bytes, is_lossless
-from thinwire.compress.compressor import Compressor, Controller
-from thinwire.compress.part import Part
-from thinwire.compress.rules import EntropyRule
 from thinwire.net.collective import Group
 from thinwire.rounds.broadcast import average, broadcast, differences
+from thinwire.rounds.flush import flush, flush_ratio
 from thinwire.rounds.notes import NOTHING, Note
-from thinwire.rounds.progress import shown
 from thinwire.rounds.round import Rounds, verify
 
-_FLUSH_RATIO = 32 / 5  # Five bits a weight deliver 99.8% of a normal residual's energy.
-_PART_SIZE = 2**21  # Weights for each round. Coding takes 16 bytes of memory for each.
 _CODING_SECONDS = 3e-8  # For each weight, on a quick processor. A link may be quicker still.
-_FLUSH_BYTES = 32_768  # A small model gets at least this much, or is delivered whole.
 
 
 class Origin(IntEnum):
@@ -50,7 +42,8 @@ def conclude(
 ) -> Generator[None, None, Result]:
     """Wait for all ranks, and deliver the residuals. The caller applies a round at each yield.
 
-    The loop's values are only read, so a failure loses nothing. `lossless_seconds` is what a
+    `pinned` are copies, and x changes only by rounds, so a failure loses nothing.
+    `lossless_seconds` is what a
     lossless round would take, or infinite where timing must not change the result.
     """
     replica, entered = rounds.replica, rounds.last.number
@@ -63,21 +56,27 @@ def conclude(
     sizes = rounds.config.sizes
     replica.drop_lead([t for t in range(len(sizes)) if t not in pinned])
     replica.residual.measure()
+    free = [t for t in range(len(sizes)) if t not in pinned]
     own = {
         "entered": entered,
         "origins": [[t, origin] for t, (origin, _) in pinned.items()],
         "checksum": replica.checksum(),
-        "owes": bool(replica.residual.moments[:, 1].any()),
+        "owed": rounds.config.shares[group.node] ** 2 * replica.residual.moments[free, 1].sum()
+        + rounds.exchange.merger.energy(),
+        "movement": replica.movement(),
+        "steps": rounds.metrics.steps,
         "quick": bool(lossless_seconds < _CODING_SECONDS * sizes.sum()),
     }
     ranks = group.gather(own)
     verify({rank: told["checksum"] for rank, told in enumerate(ranks)}, "in finish()")
     origins: list[dict[int, int]] = [dict(told["origins"]) for told in ranks]
     tensors = sorted(set().union(*origins))
-    values = {t: pinned[t][1].clone() if t in pinned else replica.own_result(t) for t in tensors}
-    if not rounds.config.lossless or any(told["owes"] for told in ranks):
-        yield from _flush(
-            rounds, [t for t in range(len(sizes)) if t not in values], ranks[0]["quick"]
+    values = {t: pinned[t][1] if t in pinned else replica.own_result(t) for t in tensors}
+    owed, movement = sum(told["owed"] for told in ranks), min(told["movement"] for told in ranks)
+    ratio = flush_ratio(rounds.config, owed, movement, max(told["steps"] for told in ranks))
+    if ratio is not None:
+        yield from flush(
+            rounds, set(range(len(sizes))) - values.keys(), 1 if ranks[0]["quick"] else ratio
         )
 
     # A rank that stopped early has not seen the later weights, let alone clamped them.
@@ -107,27 +106,3 @@ def _agree(
         mixed = [row for row, ranks in zip(rows, odd, strict=True) if row[1][ranks].any()]
         average(group, [value for value, _ in mixed], [weights for _, weights in mixed])
         broadcast(group, [value for value, _ in rows], source)
-
-
-def _flush(rounds: Rounds, tensors: list[int], whole: bool) -> Iterator[None]:
-    """Deliver the residuals by water-filling, which leaves the least, whatever the run's rule."""
-    config, sizes = rounds.config, rounds.config.sizes
-    ratio = min(_FLUSH_RATIO, config.round_ratio, config.dense_bytes / _FLUSH_BYTES)
-    if not tensors:
-        return
-    if whole or is_lossless(ratio):
-        rounds.open()
-        rounds.send(True)
-        yield
-        return
-    parts = (np.cumsum(sizes) - sizes) // _PART_SIZE
-    for number in shown(np.unique(parts).tolist(), "delivering the last updates", rounds.mesh.node):
-        inside = np.flatnonzero(parts == number)
-        part = Part(rounds.replica.residual, [t for t in inside.tolist() if t in tensors])
-        # The search begins where a normal residual would end.
-        rms = np.sqrt(part.moments[:, 1].sum() / max(sizes[inside].sum(), 1))
-        controller = Controller(level=2.5 * rms * 2 ** (-32 / ratio), slope=0.3)
-        compress = Compressor(EntropyRule(), controller=controller).compress
-        rounds.open()
-        rounds.send(partial(compress, part, budget_bytes=budget_bytes(sizes[inside].sum(), ratio)))
-        yield

@@ -56,6 +56,12 @@ class Merger:
             {n for nodes in self._summing.values() for n in nodes if n >= self._mesh.workers}
         )
 
+    def energy(self) -> float:
+        """The sum of the residuals' squares. No merge may be under way."""
+        for held in self.residuals.values():
+            held.residual.measure()
+        return float(sum(held.residual.moments[:, 1].sum() for held in self.residuals.values()))
+
     def learn(self, epoch: int, plan: TransferPlan) -> None:
         """Be ready for this epoch's messages, some of which may have come already."""
         self._plans = dict(list(self._plans.items())[-1:]) | {epoch % EPOCHS: plan}

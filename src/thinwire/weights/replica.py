@@ -20,6 +20,7 @@ from thinwire.weights.backends.passes import GAIN, KEEP, Write
 from thinwire.weights.pieces import checksum, pieces, sample, storage_of
 from thinwire.weights.writes import Comparison, view
 
+_SAMPLE = 256  # Weights of each tensor, from which its movement is estimated.
 _FEW = 4  # Tensors that are quicker to compare one by one than in a pass over all.
 
 type Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -51,6 +52,7 @@ class Replica:
         self._passes.alpha[:] = alpha
         for x, w in zip(self._passes.x, self.weights, strict=True):
             x.copy_(w)
+        self._origins = [_some(x) for x in self._passes.x]  # Where their movement is measured from.
 
     # A round's work.
 
@@ -104,6 +106,17 @@ class Replica:
         """Some values of x, at places that are the same on all ranks."""
         return sample([self._passes.x[t] for t in tensors], count)
 
+    def movement(self) -> float:
+        """About the squared distance that x has come in training."""
+        pairs = zip(self._passes.x, self._origins, strict=True)
+        return float(
+            sum(x.numel() * (_some(x) - old).square().mean() for x, old in pairs if x.numel())
+        )
+
+    def owed(self, t: int, lo: int, hi: int) -> np.ndarray:
+        """A part of e, on the host."""
+        return self._passes.e[t].view(-1)[lo:hi].cpu().numpy()
+
     # What the model holds.
 
     @property
@@ -132,6 +145,7 @@ class Replica:
         if t in self._expected and checksum([self.weights[t]]) == self._expected[t]:
             passes.x[t].copy_(self.weights[t])
             passes.alpha[t] = 0
+            self._origins[t] = _some(passes.x[t])
             del self._expected[t]
         own = 1 if self.edits[t] else self._alpha
         for alpha in dict.fromkeys([passes.alpha[t], own, self._alpha, 0 if undone else own]):
@@ -186,6 +200,7 @@ class Replica:
             if t in claimed:
                 self.claims.setdefault(t, self._passes.x[t].clone())
                 self._change(t, lambda w, _, x, e, lead: (w.to(x), e * keep, lead * keep))
+                self._origins[t] = _some(self._passes.x[t])
             else:
                 self._change(t, _owing)
                 self.edits[t] += 1
@@ -236,6 +251,7 @@ class Replica:
             views.append(view(x, e, self._alpha, weights[t]))
         passes.residual.measure()
         grown = {"names": [*self.names, *tensors], "weights": weights, "_passes": passes}
+        grown["_origins"] = [*self._origins, *map(_some, passes.x[known:])]
         grown["edits"] = np.pad(self.edits, (0, len(tensors)))
         grown["spare"] = {name: e for name, e in self.spare.items() if name not in tensors}
         commit(
@@ -257,6 +273,8 @@ class Replica:
         """Let `broadcast` overwrite x of these tensors."""
         broadcast([self._passes.x[t] for t in tensors])
         self._passes.show(tensors)
+        for t in tensors:
+            self._origins[t] = _some(self._passes.x[t])
 
     # Gradients, for which α is 0 and x is the mean that comes back.
 
@@ -280,6 +298,7 @@ class Replica:
         }
         if copy:
             parts = {key: part.to("cpu", copy=True) for key, part in parts.items()}
+        parts["origin"] = self._origins[t]
         return parts | {"edits": int(self.edits[t]), "checksum": checksum([passes.x[t]], w.dtype)}
 
     def restore(
@@ -307,6 +326,7 @@ class Replica:
             e += values.to(e)
         self.edits[t] = max(self.edits[t], common.get("edits", 0))
         passes.alpha[t] = self._own_alphas()[t]
+        self._origins[t] = common["origin"].to("cpu", copy=True) if "origin" in common else _some(x)
         self.claims.pop(t, None)
         roundings = dict.fromkeys([w.dtype, torch.bfloat16, torch.float16])
         if not loaded or any(
@@ -335,6 +355,11 @@ def _owing(
     w: torch.Tensor, shown: torch.Tensor, x: torch.Tensor, e: torch.Tensor, lead: torch.Tensor
 ) -> Triple:
     return x, torch.where((w != shown).to(e.device), w.to(e) - x, e - lead), torch.zeros_like(lead)
+
+
+def _some(x: torch.Tensor) -> torch.Tensor:
+    """A copy of evenly spaced values. The odd spacing keeps them out of one column."""
+    return x.view(-1)[:: x.numel() // _SAMPLE | 1].to("cpu", torch.float32, copy=True)
 
 
 def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
