@@ -11,7 +11,7 @@ from unittest import mock
 import thinwire
 from tests.loops import fit, flat, loss_of, mlp, sgd
 from thinwire.lab.train import interface_bytes
-from thinwire.rounds.probe import survey
+from thinwire.rounds.probe import probe_links
 
 RANK = int(os.environ["RANK"])
 NOWHERE = {"THINWIRE_ADDRESS": "127.0.0.1:1"}  # Whoever dials it is refused by its own host.
@@ -52,6 +52,6 @@ found = {
     "no key": train({"THINWIRE_KEY": ""}),
     "insecure": train({"THINWIRE_KEY": ""}, insecure=True),
     "outage": train(loss=with_outage, timeout=8),
-    "rates": {f"{k.source}>{k.target}": k.rate for k in survey(60, False).links},
+    "rates": {f"{k.source}>{k.target}": k.rate for k in probe_links(60, False).links},
 }
 Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(found))

@@ -1,13 +1,29 @@
 """The arithmetic of a run: what arrives, and that all ranks end the same."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import thinwire
-from tests.loops import agreed, dense, fit, flat, loss_of, mlp, noise, push, seeded, sgd, trained
+from tests.loops import (
+    agreed,
+    dense,
+    fit,
+    flat,
+    loss_of,
+    mlp,
+    noise,
+    push,
+    seeded,
+    sgd,
+    shared,
+    trained,
+)
 from thinwire.lab.simulate import simulate
+from thinwire.sync.state import owed
 
 
 @pytest.mark.parametrize("pattern", ["auto", "multicast"])
@@ -39,7 +55,7 @@ def test_all_movement_arrives_and_ranks_agree(options):
     assert (result - expected).square().sum() < 0.01 * (expected - start).square().sum()
 
 
-@pytest.mark.parametrize("part_size", [2**21, 2000])
+@pytest.mark.parametrize("part_size", [2**19, 40_000])
 def test_finish_delivers_99_percent_of_the_residuals_energy(part_size, monkeypatch):
     monkeypatch.setattr("thinwire.rounds.flush._LEAST_PART", part_size)
 
@@ -166,19 +182,88 @@ def test_sparse_embedding_equals_dense_training():
     torch.testing.assert_close(result, dense(build(), 2, 6, loss))
 
 
-def test_heads_used_by_both_ranks_by_one_and_by_neither():
+@pytest.mark.parametrize(("ratio", "momentum"), [(50, 0), (1, 0.9)])
+def test_heads_used_by_both_ranks_by_one_and_by_neither(ratio, momentum):
     def build():
         return seeded(lambda: nn.ModuleList([nn.Linear(30, 30), nn.Linear(30, 30)]))
 
     def loss(model, rank, step):
-        second = step < 3 or (step < 6 and rank == 0)
+        second = step < 3 or (step < 6 and rank == 0) or (step == 8 and rank == 1)
         return push(model[0], rank, step) + (push(model[1], rank, step) if second else 0)
 
-    def plain(model):
-        return sgd(model, momentum=0)
+    def optimizer(model):
+        return sgd(model, momentum=momentum)
 
-    result = agreed(simulate(2, trained(9, build, plain, loss, ratio=50)))
-    torch.testing.assert_close(result, dense(build(), 2, 9, loss, plain))
+    result = agreed(simulate(2, trained(10, build, optimizer, loss, ratio=ratio)))
+    torch.testing.assert_close(result, dense(build(), 2, 10, loss, optimizer))
+
+
+def test_float32_masters_of_a_bf16_model():
+    def run(attach, losses):
+        model = mlp().bfloat16()
+        masters = [p.detach().float().requires_grad_() for p in model.parameters()]
+        with attach(model, optimizer := torch.optim.SGD(masters, 0.05)):
+            for step in range(10):
+                grads = [
+                    torch.autograd.grad(loss, list(model.parameters()))
+                    for loss in losses(model, step)
+                ]
+                for master, own in zip(masters, zip(*grads, strict=True), strict=True):
+                    master.grad = torch.stack(own).float().mean(0)
+                optimizer.step()
+                for p, master in zip(model.parameters(), masters, strict=True):
+                    p.data.copy_(master)
+        return flat(model)
+
+    def script(me, ratio):
+        return run(partial(me.attach, ratio=ratio), lambda m, step: [push(m, me.rank, step)])
+
+    expected = run(thinwire.attach, lambda m, step: [push(m, rank, step) for rank in range(2)])
+    for ratio in (1, 50):
+        result = agreed(simulate(2, partial(script, ratio=ratio)))
+        assert (result - expected).float().norm() < 0.02 * expected.float().norm()
+
+
+@pytest.mark.parametrize("ratio", [30, 300])
+@pytest.mark.parametrize("pattern", ["multicast", "merge"])
+def test_the_rounds_alone_deliver_the_movement(ratio, pattern):
+    """With no `finish`: what is not in the shared weights is owed, and that is the lesser part."""
+
+    def steady(model, rank, step):
+        return push(model, 0, 0) + 0.3 * push(model, rank, step)
+
+    def script(me):
+        model = mlp(width=48)
+        sync = me.attach(model, optimizer := sgd(model, 0.01), ratio=ratio, pattern=pattern)
+        fit(model, optimizer, me.rank, ratio, steady)
+        debt = torch.cat([t.view(-1) for t in owed(sync.state_dict()).values()])
+        me.barrier.wait()
+        return shared(model), debt
+
+    weights, debts = zip(*simulate(3, script), strict=True)
+    start, expected = (
+        flat(mlp(width=48)),
+        dense(mlp(width=48), 3, ratio, steady, lambda m: sgd(m, 0.01)),
+    )
+    torch.testing.assert_close(agreed(weights) + sum(debts), expected, atol=1e-3, rtol=1e-4)
+    assert (weights[0] - expected).norm() < 0.3 * (expected - start).norm()
+
+
+def test_after_a_long_run_finish_sends_only_what_is_not_negligible():
+    def script(me, steps):
+        model = mlp()
+        with me.attach(model, optimizer := sgd(model), ratio=200) as sync:
+            fit(model, optimizer, me.rank, steps, lambda m, r, s: push(m, 0, 0) + push(m, r, s))
+            result = shared(model) + 0, owed(sync.state_dict()), sync.stats()["bytes_sent"]
+        return *result[:2], flat(model), sync.stats()["bytes_sent"] - result[2]
+
+    before, debts, final, sent = zip(*simulate(2, partial(script, steps=300)), strict=True)
+    whole = before[0] + sum(torch.cat([t.view(-1) for t in debt.values()]) for debt in debts)
+    movement = (whole - flat(mlp())).square().sum()
+    assert (agreed(final) - whole).square().sum() < min(
+        0.015 * movement, (before[0] - whole).square().sum() / 4
+    )
+    assert 8 * sent[0] < 3 * len(whole)
 
 
 @pytest.mark.parametrize("rule", ["entropy", "paper", "topk"])

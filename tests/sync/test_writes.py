@@ -8,7 +8,20 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import thinwire
-from tests.loops import SlowNetwork, agreed, dense, fit, flat, member, mlp, noise, push, sgd, shared
+from tests.loops import (
+    SlowNetwork,
+    agreed,
+    dense,
+    fit,
+    flat,
+    member,
+    mlp,
+    noise,
+    push,
+    seeded,
+    sgd,
+    shared,
+)
 from thinwire.lab.simulate import simulate
 
 
@@ -289,6 +302,22 @@ def test_new_storage_is_followed(move):
 
     for result in agreed(simulate(2, script)):
         torch.testing.assert_close(result, dense(mlp(), 2, 6, optimizer=plain))
+
+
+@pytest.mark.parametrize("outputs", [4, 9])
+def test_a_layer_that_takes_anothers_place_starts_from_rank_0s_values(outputs):
+    def script(me):
+        model = mlp()
+        with me.attach(model, optimizer := sgd(model), ratio=20) as sync:
+            fit(model, optimizer, me.rank, 3, push)
+            model[4] = seeded(lambda: nn.Linear(96, outputs), seed=1 + me.rank)
+            fit(model, sgd(model, lr=1e-3), me.rank, 3, push)
+            during = shared(model)
+            sync.load_state_dict(sync.state_dict())
+        assert (flat(model[4]) - flat(seeded(lambda: nn.Linear(96, outputs), 1))).abs().max() < 0.02
+        return torch.stack([during, flat(model)])
+
+    agreed(simulate(2, script))
 
 
 def test_another_shape_is_an_error():

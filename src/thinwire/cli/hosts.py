@@ -8,7 +8,7 @@ from pathlib import Path
 from thinwire.errors import InputError
 from thinwire.route.units import format_rate
 lazy from thinwire.net.environment import place
-lazy from thinwire.rounds.probe import survey
+lazy from thinwire.rounds.probe import probe_links
 lazy from thinwire.rounds.relay import serve, stand_by
 
 
@@ -47,7 +47,7 @@ def probe(out: Path, timeout: float, insecure: bool) -> None:
         )
     if rank == 0 and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out must be a new file in a folder that exists, and {out} is not")
-    network = survey(timeout, insecure)
+    network = probe_links(timeout, insecure)
     if rank > 0:
         return
     out.write_text(network.to_toml(), encoding="utf-8")

@@ -19,6 +19,7 @@ class Kind(IntEnum):
     ECHO = 5
     NOTICE = 6  # A node has left, or the run has failed and its survivors pool what they hold.
     RESIDUAL = 7  # Asks a server for its merge residual, or is the reply.
+    USAGE = 8  # Asks which of some tensors have a gradient.
 
 
 class Key(NamedTuple):

@@ -12,6 +12,7 @@ from thinwire.rounds.config import Config
 from thinwire.rounds.merge import Merger
 from thinwire.rounds.notes import EPOCHS, Note, Notes, seal, unseal
 from thinwire.rounds.start import Start
+from thinwire.rounds.usage import Usage
 
 
 class Exchange:
@@ -20,6 +21,7 @@ class Exchange:
     def __init__(self, start: Start) -> None:
         self.mesh, self.network, self._routes = start.mesh, start.network, start.routes
         self.merger = Merger(start.mesh, start.routes, start.shares)
+        self.usage = Usage(start.mesh)
         self._epoch, self._posted = -1, (-1, 0)  # Only the network thread uses these.
 
     @property
@@ -34,6 +36,7 @@ class Exchange:
         """Send this rank's part of one transfer of round `number`, once. Does not block."""
         mesh = self.mesh
         mesh.mailbox.rounds[mesh.node] = number + 1
+        self.usage.publish(number)
         payload, mark = seal(update, {mesh.node: note}, config.epoch)
         mesh.call(partial(self._send, config, number, slot, payload, mark))
 

@@ -8,7 +8,7 @@ from thinwire.rounds.start import closing_on_error
 from thinwire.route.topology import Topology
 
 
-def survey(timeout: float, insecure: bool) -> Topology:
+def probe_links(timeout: float, insecure: bool) -> Topology:
     """The network among this run's ranks, measured for longer than a run's own start does."""
     mesh, names = meet(find_rendezvous(timeout, insecure), (), timeout, 10 * timeout, insecure)
     with closing_on_error(mesh):

@@ -33,7 +33,6 @@ from thinwire.weights.atomic import Progress, resume
 from thinwire.weights.replica import NotFinite, Replica
 
 CHECK_EVERY = 100  # Rounds between checksums of the shared weights.
-_PULSE = 0.05  # Seconds for which a wait may keep a signal's handler from running.
 
 log = logging.getLogger("thinwire")
 
@@ -208,7 +207,7 @@ class Rounds:
                 time.perf_counter(),
                 self.exchange.keys(pending.config, pending.number, slot),
             )
-            messages = self.mesh.mailbox.poll(keys, began, _PULSE)
+            messages = self.mesh.mailbox.poll(keys, began, signals.PULSE)
             self.metrics.spent("wait", since)
             if messages is None:
                 signals.deliver()  # A handler may apply the rest.

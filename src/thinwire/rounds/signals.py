@@ -12,6 +12,9 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+PULSE = 0.05
+"""Seconds for which a wait may keep a handler from running."""
+
 _PATIENCE = 1.0  # Seconds after which a second Ctrl-C is let through, wherever we are.
 _NUMBERS = tuple(_signal.valid_signals())
 

@@ -130,12 +130,13 @@ class Access:
         with suppress(ThinwireError):
             self._member.guarded(self._rounds.apply)
 
-    def follow_storage(self) -> bool:
-        """Whether any parameter has been given another storage."""
+    def follow_storage(self) -> None:
+        if self.was_loaded:
+            names = self._rounds.replica.names
+            self._member.own(self._registry.follow_replaced({t: names[t] for t in self.was_loaded}))
         if moved := set(self._registry.follow_storage(self._rounds.replica)):
             self.gate.open(alias for t, alias in self._aliases() if t in moved)
             self._lent = [(t, alias) for t, alias in self._lent if t not in moved]
-        return bool(moved)
 
     def show_shared(self) -> None:
         """Give every tensor x, unless the loop has written it."""

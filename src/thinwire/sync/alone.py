@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -63,8 +64,10 @@ class Alone:
         parameters = {name: storage_of(p) for name, p in self._model.named_parameters()}
         for each in adopted:
             saved.check_fits(each, parameters)
-        for each in adopted:  # Alone, there is no reason to hold anything back.
-            for name in each["tensors"].keys() & parameters.keys():
-                if (owed := saved.owed_by(each, name)) is not None:
-                    parameters[name] += owed.to(parameters[name])
+        for name, parameter in parameters.items() if adopted else ():
+            # Alone, there is no reason to hold anything back.
+            fine = parameter.to(torch.promote_types(parameter.dtype, torch.float32)).contiguous()
+            for each in adopted:
+                saved.add_owed(fine, each, name)
+            parameter.copy_(fine)
         self._metrics.steps = first["steps"]

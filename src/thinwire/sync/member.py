@@ -104,7 +104,7 @@ class Member:
     def own(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for tensor in tensors.values():
             owners[id(tensor)] = self
-            self.undo.callback(owners.pop, id(tensor), None)
+            self.undo.callback(lambda held: owners.pop(id(held), None), tensor)  # Keeps the id.
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The model's that must agree at the start and the end, and are no other member's."""

@@ -1,6 +1,6 @@
 """Which parameters are being trained, by which optimizer, and under what names."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -24,7 +24,7 @@ class Seen:
     counts: list[int]
     rows: list[np.ndarray]  # For each group, the numbers of those that rounds carry.
     idle: list[nn.Parameter]  # The others, which are frozen or were added later.
-    known: int
+    number: dict[int, int]  # The numbering that it was sorted by.
 
 
 class Registry:
@@ -60,12 +60,23 @@ class Registry:
         named = self.named()
         if lazy := [name for name, p in named.items() if nn.parameter.is_lazy(p) or p.is_meta]:
             raise InputError(f"{lazy[0]} has no values yet: run the model once before attach()")
-        if not held & {id(p) for p in self._model.parameters()}:
-            raise InputError("the optimizer has none of the model's parameters")
+        if not held & {id(p) for p in self._model.parameters()} and not self.masters():
+            raise InputError(
+                "the optimizer has none of the model's parameters. If it steps copies of them, "
+                "attach those, as a torch.nn.ParameterList."
+            )
         found = {name: p for name, p in named.items() if id(p) in held and p.requires_grad}
         if not any(p.numel() for p in found.values()):
             raise InputError("there is nothing to train: all the optimizer's parameters are frozen")
         return found
+
+    def masters(self) -> list[tuple[nn.Parameter, nn.Parameter]]:
+        """Each 16-bit parameter with its float32 master, if the optimizers step only such copies."""
+        own = [p for p in self._model.parameters() if p.requires_grad]
+        held = [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
+        pairs = list(zip(own, held, strict=False))
+        copies = all(a.shape == b.shape and a.itemsize < b.itemsize for a, b in pairs)
+        return pairs if copies and len(own) == len(held) else []
 
     def names(self, replica: Replica) -> list[str]:
         """What the parameters are called now. Pruning, for one, renames them."""
@@ -118,22 +129,24 @@ class Registry:
         """All the optimizers that are known to train this model."""
         return [optimizer for optimizer, seen in self._seen.items() if seen is not None]
 
-    def follow_replaced(self, names: Sequence[str]) -> None:
-        """Follow new parameters that have taken the places of old ones, as `assign=True` makes."""
-        named = dict(self._model.named_parameters())
+    def follow_replaced(self, names: Mapping[int, str]) -> dict[str, nn.Parameter]:
+        """Follow those of these parameters that a load with `assign=True` has replaced."""
+        named, replaced = dict(self._model.named_parameters()), {}
         present = set(map(id, named.values()))
-        for t, (name, old) in enumerate(zip(names, self.parameters, strict=True)):
-            if id(old) not in present and name in named and id(named[name]) not in self.number:
-                self.parameters[t] = named[name]
-                self.number = {id(p): t for t, p in enumerate(self.parameters)}
+        for t, name in names.items():
+            if id(self.parameters[t]) not in present and name in named:
+                replaced[name] = self.parameters[t] = named[name]
+        if replaced:
+            self.number = {id(p): t for t, p in enumerate(self.parameters)}
+        return replaced
 
     def seen(self, optimizer: Optimizer) -> Seen:
         groups = [group["params"] for group in optimizer.param_groups]
         counts, seen = list(map(len, groups)), self._seen.get(optimizer)
-        if seen is None or seen.counts != counts or seen.known != len(self.parameters):
+        if seen is None or seen.counts != counts or seen.number is not self.number:
             rows = [[self.number[id(p)] for p in g if id(p) in self.number] for g in groups]
             idle = [p for p in parameters_of(optimizer) if id(p) not in self.number]
-            seen = Seen(counts, [np.array(r, np.int64) for r in rows], idle, len(self.parameters))
+            seen = Seen(counts, [np.array(r, np.int64) for r in rows], idle, self.number)
             self._seen[optimizer] = seen
         return seen
 

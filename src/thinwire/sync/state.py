@@ -1,8 +1,9 @@
 """A rank's state as plain tensors and numbers, keyed by parameter name. See docs/formats.md."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,28 +75,35 @@ def check_fits(state: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
 
 def owed(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """What a saved rank had yet to add to the shared weights."""
-    debts = {name: owed_by(state, name) for name in state["tensors"]}
-    return {name: debt for name, debt in debts.items() if debt is not None}
+    debts = {
+        name: torch.zeros_like(entry["residual"], memory_format=torch.contiguous_format)
+        for name, entry in _owing(state).items()
+    }
+    for name, debt in debts.items():
+        add_owed(debt, state, name)
+    return debts
 
 
-def owed_by(state: Mapping[str, Any], name: str, own: bool = True) -> torch.Tensor | None:
-    """The same for one tensor, if there is any. Without `own`, only in the merge residuals."""
+def _owing(state: Mapping[str, Any]) -> dict[str, Any]:
+    entries = state["tensors"].items() if state["holds"] == "updates" else ()
+    return {name: entry for name, entry in entries if "residual" in entry}
+
+
+def add_owed(
+    target: torch.Tensor, state: Mapping[str, Any], name: str, scale: float = 1.0, own: bool = True
+) -> None:
+    """Add that, for one tensor and times `scale`. Without `own`, add only the merge residuals."""
     entry = state["tensors"].get(name, {})
     if state["holds"] != "updates" or "residual" not in entry:
-        return None
-    total = None
-    if own:
-        total = (entry["residual"] - entry["lead"]).mul_(state["share"]).contiguous()
+        return
+    for part, residual, lead in pieces(target, entry["residual"], entry["lead"]) if own else ():
+        part += ((residual - lead) * (state["share"] * scale)).to(part.device)
     for merge in state["merges"]:
         at = 0
         for other, lo, hi in merge["blocks"]:
             if other == name:
-                total = (
-                    entry["residual"].new_zeros(entry["residual"].shape) if total is None else total
-                )
-                total.view(-1)[lo:hi] += merge["residual"][at : at + hi - lo].to(total)
+                target.view(-1)[lo:hi] += (merge["residual"][at : at + hi - lo] * scale).to(target)
             at += hi - lo
-    return total
 
 
 def controller_state(controller: Controller) -> State:
@@ -149,19 +157,20 @@ def restore(
     exact = bool(adopted) and place == (mesh.node, mesh.workers, share)
     states = [_without_kept_merges(rounds, names, first), *adopted[1:]] if exact else adopted
 
-    def debts(name: str, whole: bool) -> Iterator[torch.Tensor]:
+    def add_debts(name: str, whole: bool, target: torch.Tensor) -> None:
         for number, state in enumerate(states):
-            if (debt := owed_by(state, name, own=whole or number > 0)) is not None:
-                yield debt.div_(share)
+            add_owed(target, state, name, 1 / share, own=whole or number > 0)
 
     for t, name in enumerate(names):
         entry = first["tensors"].get(name, {})
         own = entry if exact and "residual" in entry else None
-        replica.restore(t, entry, own, debts(name, own is None), t in loaded)
-    others = {name for state in states for name in state["tensors"]}.difference(names)
+        replica.restore(t, entry, own, partial(add_debts, name, own is None), t in loaded)
+    owing = {name: entry for state in states for name, entry in _owing(state).items()}
     replica.spare = {
-        name: sum(owing[1:], owing[0]) for name in others if (owing := list(debts(name, True)))
+        name: torch.zeros_like(owing[name]["residual"]) for name in owing.keys() - names
     }
+    for name, residual in replica.spare.items():
+        add_debts(name, True, residual)
 
 
 def _without_kept_merges(rounds: Rounds, names: Sequence[str], state: Mapping[str, Any]) -> State:

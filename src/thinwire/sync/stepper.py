@@ -13,6 +13,7 @@ from thinwire.compress.compressor import Compressor
 from thinwire.control.ceilings import PLAIN_CEILINGS
 from thinwire.control.order import is_traced
 from thinwire.errors import ThinwireError
+from thinwire.hooks.backward import in_backward
 from thinwire.hooks.gate import can_gate
 from thinwire.hooks.steps import Step, Steps
 from thinwire.rounds.notes import Note
@@ -23,7 +24,7 @@ from thinwire.sync.growth import all_announced, announcement
 from thinwire.sync.member import Member
 from thinwire.sync.registry import Registry
 from thinwire.weights.backends.passes import KEEP, LEAD
-from thinwire.weights.corrections import Corrections, overshoot
+from thinwire.weights.corrections import Corrections, moves_unused, overshoot
 from thinwire.weights.pieces import checksum
 
 
@@ -102,10 +103,21 @@ class Stepper:
     def prepare(self, optimizer: Optimizer) -> None:
         self.access.gate.open_all()
         if any(p.requires_grad for p in self._registry.seen(optimizer).idle):
-            self._registry.follow_replaced(self._member.rounds.replica.names)
-            if self.access.follow_storage():
-                self._absorb()
             self._registry.notice_new(optimizer)
+        rounds = self._member.rounds
+        exact = rounds.config.lossless and rounds.config.sync_every == 1 and not self.late
+        if exact and moves_unused(optimizer) and not in_backward():
+            self._fill_unused(optimizer)
+
+    def _fill_unused(self, optimizer: Optimizer) -> None:
+        """Give a gradient of zero to the tensors that only other ranks have used, as DDP does."""
+        rounds, parameters = self._member.rounds, self._registry.parameters
+        unused = {t for t, parameter in enumerate(parameters) if parameter.grad is None}
+        rounds.exchange.usage.publish(rounds.last.number + 1, unused)
+        rows = (t for row in self._registry.seen(optimizer).rows for t in row.tolist())
+        if unused and (asked := [t for t in rows if t in unused and parameters[t].requires_grad]):
+            for t in rounds.exchange.usage.used_elsewhere(rounds.last.number + 1, asked):
+                parameters[t].grad = torch.zeros_like(parameters[t].data)
 
     def record(self, step: Step, optimizer: Optimizer) -> None:
         """Now, as the loop may clear the gradients or change the rate before the step ends."""

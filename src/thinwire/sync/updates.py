@@ -191,8 +191,12 @@ class Updates:
             member.rounds, member.group, pinned, self._stepper.news, seconds
         )
         self._access.gate.open_all()
-        member.agree_on_the_rest(self._registry.number, result.source, result.loaded)
+        masters = self._registry.masters()
+        settled = self._registry.number.keys() | {id(copy) for copy, _ in masters}
+        member.agree_on_the_rest(settled, result.source, result.loaded)
         replica.conclude(result.values)
+        for copy, master in masters:  # The loop would do this after a step.
+            copy.data.copy_(master.data)
         member.close(None)
 
     def _pinned(self) -> Pinned:

@@ -96,6 +96,14 @@ def lead(
     return calm * _LEAD_SHARE * lag * sparse + _LATE_LEAD * late * (1 - sparse)
 
 
+def moves_unused(optimizer: optim.Optimizer) -> bool:
+    """Whether lossless rounds are DDP for it, and a gradient of zero would move a weight."""
+    groups = optimizer.param_groups
+    return isinstance(optimizer, optim.SGD) and any(
+        g["momentum"] or g["weight_decay"] for g in groups
+    )
+
+
 def decay_rate(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
     """The share of a weight that a step removes apart from the gradient. It needs no gain."""
     decoupled = isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay")
@@ -123,17 +131,20 @@ class Gain:
         """The signs of the gradient, two bits each, at places that depend on `seed` alone."""
         starts = starts_of([parameter.numel() for parameter in parameters])
         places = np.sort(np.random.default_rng(seed).integers(max(starts[-1], 1), size=_SKETCH))
-        edges = np.searchsorted(places, starts)
-        parts = [torch.zeros(0, device=parameters[0].device)]
+        edges, signs = np.searchsorted(places, starts), np.zeros(_SKETCH, np.float32)
+        # Views cost a device no work, so it has a launch or two however many tensors there are.
+        kinds: dict[object, tuple[list[int], list[torch.Tensor]]] = {}
         for t in np.flatnonzero(np.diff(edges)).tolist():
-            index = torch.from_numpy(places[edges[t] : edges[t + 1]] - starts[t])
-            grad = parameters[t].grad
-            if grad is None or grad.is_sparse:
-                values = 0 * index
-            else:
-                values = grad.take(index.to(grad.device)).real
-            parts.append(values.to(parts[0]))
-        signs = torch.cat(parts).cpu().numpy()
+            if (grad := parameters[t].grad) is not None and not grad.is_sparse:
+                rows, values = kinds.setdefault((grad.dtype, grad.device), ([], []))
+                rows += range(edges[t], edges[t + 1])
+                index = np.unravel_index(
+                    places[edges[t] : edges[t + 1]] - starts[t], (1, *grad.shape)
+                )
+                offsets = np.dot((0, *grad.stride()), index) + grad.storage_offset()
+                values += [grad.detach().as_strided((1,), (1,), at) for at in offsets.tolist()]
+        for rows, values in kinds.values():
+            signs[rows] = torch.cat(values).cpu().real.sign().float().numpy()
         return base64.b64encode(np.packbits([signs > 0, signs < 0]).tobytes()).decode()
 
     def observe(self, sketches: Sequence[str]) -> None:

@@ -302,9 +302,14 @@ class Replica:
         return parts | {"edits": int(self.edits[t]), "checksum": checksum([passes.x[t]], w.dtype)}
 
     def restore(
-        self, t: int, common: Entry, own: Entry | None, owed: Iterable[torch.Tensor], loaded: bool
+        self,
+        t: int,
+        common: Entry,
+        own: Entry | None,
+        owe: Callable[[torch.Tensor], None],
+        loaded: bool,
     ) -> None:
-        """Set x from `common`, and e and the lead from `own`, with what else is `owed`.
+        """Set x from `common`, and e and the lead from `own`, to which `owe` adds any more.
 
         If the model was `loaded` with other values than x, they stay, as the loop's write.
         """
@@ -322,8 +327,7 @@ class Replica:
             for part, held, residual, ahead in pieces(e, lead, own["residual"], own["lead"]):
                 held.copy_(ahead)  # It may be rounded, and e - lead must stay as it was saved.
                 part.copy_(residual.to(part) + (held.to(part) - ahead.to(part)))
-        for values in owed:
-            e += values.to(e)
+        owe(e)
         self.edits[t] = max(self.edits[t], common.get("edits", 0))
         passes.alpha[t] = self._own_alphas()[t]
         self._origins[t] = common["origin"].to("cpu", copy=True) if "origin" in common else _some(x)
