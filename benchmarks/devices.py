@@ -80,7 +80,7 @@ def work(
         with nullcontext() if me.rank else mode:
             for module in model.modules():
                 for name, weight in list(module.named_parameters(recurse=False)):
-                    setattr(module, name, nn.Parameter(weight.detach().to(place)))
+                    setattr(module, name, nn.Parameter(weight.detach().to(place, copy=True)))
             optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
             for step in range(2 + steps):
                 if step == 2:
@@ -99,6 +99,7 @@ def work(
 
 
 def counts() -> None:
+    devices.pretend_device()  # Autograd counts the devices at its first use.
     for width, depth, ranks in ((32, 1, 2), (32, 4, 6)):
         model = Transformer(64, width, depth, 4, 4)
         with devices.interpreted() as launches:
