@@ -14,7 +14,7 @@ from thinwire.compress.residual import DITHER, HostResidual
 from thinwire.weights import backends
 from thinwire.weights.backends.fused import FusedPasses
 from thinwire.weights.backends.paged import TorchPasses
-from thinwire.weights.backends.passes import LEAD_DTYPE, TINY
+from thinwire.weights.backends.passes import TINY
 
 SHAPES = [(4, 31, 5, 5), (), (0,), (33,), (2, 3, 4, 5), (50, 50)]
 SIZES = [int(np.prod(shape)) for shape in SHAPES]
@@ -108,7 +108,8 @@ def check_accumulate(passes, weights):
         assert passes.edited().tolist() == [size > 0 for size in SIZES]
         gain, pull, keep, ahead = map(by_element, COEFFICIENTS.T)
         u = gain * (flat(weights).to(x) - before.to(x)) + pull * before.to(x)
-        new = (keep * lead.to(x) + ahead * u).to(LEAD_DTYPE) + 0
+        new = (keep * lead.to(x) + ahead * u).float()
+        new = (new.view(torch.int32) & -0x10000).view(torch.float32).bfloat16()
         e = e + (u + (new.to(x) - lead.to(x)))
         assert not passes.accumulate(COEFFICIENTS).any()
         assert_same(state(passes, weights), [view(x, e, w.dtype), x, e, new])

@@ -19,7 +19,6 @@ from thinwire.weights.backends import kernels
 from thinwire.weights.backends.candidates import DeviceResidual, Found, Query
 from thinwire.weights.backends.layout import layout_of
 from thinwire.weights.backends.passes import (
-    LEAD_DTYPE,
     Backend,
     Write,
     grouped,
@@ -64,7 +63,7 @@ class _State:
         self.table = np.column_stack([np.array(layouts, np.int64), kinds, sizes, self.starts[:-1]])
         self.x, self.e, self.lead = (
             torch.zeros(int(self.starts[-1]), dtype=dtype, device=device)
-            for dtype in (torch.float32, torch.float32, LEAD_DTYPE)
+            for dtype in (torch.float32, torch.float32, torch.bfloat16)
         )
         self.tiles = _Grid.of(sizes, kernels.TILE.value, device)
         self.segments = _Grid.of(sizes, kernels.SEGMENT.value, device)
@@ -142,7 +141,7 @@ class TritonPasses(Backend):
         out = state.x.new_empty(size, dtype=torch.uint8)
         types = torch.float32, torch.int32, torch.int32, torch.float32
         results = (out[place].view(dtype) for place, dtype in zip(places, types, strict=True))
-        options = state.lead, _KINDS[LEAD_DTYPE], float(query.dither), query.room, counter
+        options = state.lead.view(torch.int16), float(query.dither), query.room, counter
         self._launch(kernels.scan, tiles, tables, *options, *results, accumulate)
 
         data = self._download(out)

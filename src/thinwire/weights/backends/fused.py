@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from thinwire.compress.entries import Blocks, Entries, Update, starts_of
-from thinwire.compress.native import helper, kernel, prefetch, summing
+from thinwire.compress.native import helper, kernel, prefetch
 from thinwire.compress.residual import CHUNK, HostResidual, add_moments
 from thinwire.weights.backends.intrinsics import (
     in_parallel,
+    loose_sum,
     narrow,
     on_stack,
     stored_as,
@@ -30,9 +31,7 @@ from thinwire.weights.backends.passes import (
     KEEP,
     LARGEST,
     LEAD,
-    LEAD_DTYPE,
     LEAST_EDIT,
-    LEAST_LEAD,
     MIX,
     PULL,
     TINY,
@@ -64,9 +63,9 @@ class FusedPasses(Backend):
         self._weights = list(weights)  # Keeps the addresses alive.
         self.residual = HostResidual([w.numel() for w in weights])
         starts, e = self.residual.starts, self.residual.values
-        x, self._lead = np.zeros(len(e), np.float32), np.zeros(len(e), stored_as(LEAD_DTYPE))
+        x, self._lead = np.zeros(len(e), np.float32), np.zeros(len(e), np.uint16)
         self.x, self.e = (shaped_like(torch.from_numpy(flat), starts, weights) for flat in (x, e))
-        self.lead = shaped_like(torch.from_numpy(self._lead).view(LEAD_DTYPE), starts, weights)
+        self.lead = shaped_like(torch.from_numpy(self._lead).view(torch.bfloat16), starts, weights)
         like = np.zeros(0, stored_as(weights[0].dtype))
         layouts = np.array([layout_of(w) for w in weights], np.int64)
         self._state = _State(thread_pool(), like, layouts, starts, self.alpha, x, e)
@@ -178,40 +177,31 @@ def _visit(
             totals[t] += parts[c]
 
 
-@summing
-def _total(values: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for i in range(len(values)):
-        total += values[i]
-    return total
-
-
 @task
 def _accumulate_chunks(first: int, end: int, job: tuple) -> None:
     state, chunks, leads, coefficients, parts = job
     scratch, t = numba.carray(on_stack(state.like), CHUNK), np.int64(0)
-    products = numba.carray(on_stack(state.x), CHUNK)
     for c in range(first, end):
         t, lo, hi = _chunk(state, chunks, c, t)
-        row, bad = coefficients[t], False
+        row, products, good = coefficients[t], np.float32(0), np.int32(0)
         gain, pull, keep, lead = row[GAIN], row[PULL], row[KEEP], row[LEAD]
         w, (x, e, alpha) = load(state.layouts[t], lo, hi, scratch), _part(state, t, lo, hi)
         ahead = leads[state.starts[t] + lo : state.starts[t] + hi]
         for i in range(len(w)):
-            shared, old = x[i], widen(ahead[i])
-            view = widen(narrow(shared + alpha * e[i], w[i]))
+            old, view = widen(ahead[i]), widen(narrow(x[i] + alpha * e[i], w[i]))
             u = gain * (widen(w[i]) - view) + pull * view
             finite = abs(u) < np.float32(LARGEST)
-            bad |= not finite
+            good = np.int32(good + finite)
             u = u if finite else np.float32(0)
-            new = keep * old + lead * u
-            kept = narrow(new if abs(new) > np.float32(LEAST_LEAD) else np.float32(0), ahead[i])
+            kept = np.uint16(np.float32(keep * old + lead * u).view(np.uint32) >> 16)
             error = e[i] + (u + (widen(kept) - old))
-            products[i], ahead[i], e[i] = u * old, kept, error
-            w[i] = narrow(shared + alpha * error, w[i])
+            products, ahead[i], e[i] = loose_sum(products, u * old), kept, error
+        # Apart, as with 16 bits one loop's chain of dependent operations would stall the CPU.
+        for i in range(len(w)):
+            w[i] = narrow(x[i] + alpha * e[i], w[i])
         store(state.layouts[t], lo, w)
         add_moments(e, parts[c])
-        parts[c, 2], parts[c, 3] = _total(products[: len(w)]), bad
+        parts[c, 2], parts[c, 3] = products, len(w) - good
 
 
 @kernel

@@ -103,6 +103,16 @@ def on_stack(context: Any, like: Any) -> Any:
 
 
 @intrinsic
+def loose_sum(context: Any, total: Any, value: Any) -> Any:
+    """A step of a sum that may be taken in any order, in a loop whose other results may not."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(*args, flags=["reassoc"])
+
+    return types.float32(types.float32, types.float32), build
+
+
+@intrinsic
 def widen(context: Any, stored: Any) -> Any:
     """A stored float as float32."""
 

@@ -25,7 +25,7 @@ GAIN, PULL, KEEP, LEAD, ALPHA, FLOOR, KNOBS = map(tl.constexpr, range(7))
 VALUES_AT, COUNT, INDEX_AT, FIRST, FIELDS = map(tl.constexpr, range(5))
 
 _LARGEST, _TINY = tl.constexpr(passes.LARGEST), tl.constexpr(passes.TINY)
-_LEAST_EDIT, _LEAST_LEAD = tl.constexpr(passes.LEAST_EDIT), tl.constexpr(passes.LEAST_LEAD)
+_LEAST_EDIT = tl.constexpr(passes.LEAST_EDIT)
 _MIX, _SPREAD = tl.constexpr(passes.MIX), tl.constexpr(residual.SPREAD)
 
 
@@ -103,9 +103,9 @@ def visit(parts, table, knobs, xs, es, results, PURPOSE: tl.constexpr):
             tl.store(results + p, tl.max(tl.where(same, 0, 1), 0))
 
 
-@triton.jit(do_not_specialize=["lead_kind", "room"])
+@triton.jit(do_not_specialize=["room"])
 def scan(
-    parts, table, knobs, xs, es, leads, lead_kind, dither, room, counter, sums, spans, index, value,
+    parts, table, knobs, xs, es, leads, dither, room, counter, sums, spans, index, value,
     ACCUMULATE: tl.constexpr,
 ):  # fmt: skip
     """Accumulate, if so asked. Then take each tile's sums, and its entries above the floor.
@@ -119,7 +119,7 @@ def scan(
     e = tl.load(es + flat, mask, 0.0)
     if ACCUMULATE:
         address, kind, at = tl.load(row + ADDRESS), tl.load(row + KIND), _place(row, i)
-        x, old = tl.load(xs + flat, mask, 0.0), _load(leads, lead_kind, flat, mask)
+        x, old = tl.load(xs + flat, mask, 0.0), _widen(tl.load(leads + flat, mask, 0), BFLOAT16)
         alpha = tl.load(knob + ALPHA)
         view = _rounded(x + alpha * e, kind)
         change = _load(address, kind, at, mask) - view
@@ -127,10 +127,10 @@ def scan(
         finite = tl.abs(u) < _LARGEST
         u = tl.where(finite, u, 0.0)
         new = tl.load(knob + KEEP) * old + tl.load(knob + LEAD) * u
-        new = _rounded(tl.where(tl.abs(new) > _LEAST_LEAD, new, 0.0), lead_kind)
-        e = e + (u + (new - old))
+        kept = (new.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
+        e = e + (u + (_widen(kept, BFLOAT16) - old))
         tl.store(es + flat, e, mask)
-        _store(leads, lead_kind, flat, new, mask)
+        tl.store(leads + flat, kept, mask)
         _store(address, kind, at, x + alpha * e, mask)
         tl.store(sums + 4 * p + 2, tl.sum(u * old, 0))
         tl.store(sums + 4 * p + 3, tl.max(tl.where(finite, 0.0, 1.0), 0))

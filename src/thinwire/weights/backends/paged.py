@@ -22,9 +22,7 @@ from thinwire.weights.backends.passes import (
     KEEP,
     LARGEST,
     LEAD,
-    LEAD_DTYPE,
     LEAST_EDIT,
-    LEAST_LEAD,
     MIX,
     PULL,
     Backend,
@@ -52,7 +50,7 @@ class TorchPasses(Backend):
         wide = torch.promote_types(weights[0].dtype, torch.float32)
         self._x, self._e, self._lead = (
             weights[0].new_zeros(len(layout.owners), layout.width, dtype=dtype)
-            for dtype in (wide, wide, LEAD_DTYPE)
+            for dtype in (wide, wide, torch.bfloat16)
         )
         self.x, self.e, self.lead = (
             shaped_like(rows.view(-1), layout.starts, weights)
@@ -144,7 +142,7 @@ class TorchPasses(Backend):
         torch.sum(torch.mul(u, lead, out=spare), 1, out=parts[2])
         # `keep` is 0 or 1, so it makes no difference whether a device fuses this product.
         torch.mul(u, row[..., LEAD], out=spare).addcmul_(lead, row[..., KEEP])
-        new = hardshrink(spare, LEAST_LEAD).to(LEAD_DTYPE)
+        new = spare.float().view(torch.bfloat16)[:, 1::2].clone()  # Each float's upper half.
         error = u.add_(spare.copy_(new).sub_(lead)).add_(e)
         _measure(error, parts, spare)
         torch.addcmul(self._x[page.rows], error, alpha[page.rows], out=page.scratch)

@@ -1,11 +1,11 @@
 """The dense passes over a model's weights: the contract that every back end keeps.
 
 Each tensor has shared weights x, a residual e and the lead filter's state l. x and e are float64
-for float64 weights, and else float32. The model holds the view w = x + α·e, rounded to its own
-type. After the optimizer has moved w, `accumulate` does
+for float64 weights, and else float32. l is always bf16. The model holds the view w = x + α·e,
+rounded to its own type. After the optimizer has moved w, `accumulate` does
 
     u = gain·(w - view) + pull·view
-    l' = keep·l + lead·u, rounded to the type in which l is kept
+    l' = keep·l + lead·u, cut to bf16, towards zero
     e' = e + u + l' - l
 
 and writes the new view. So e - l always grows by exactly u. `keep` is 1 for a tensor that takes no
@@ -35,8 +35,6 @@ GAIN, PULL, KEEP, LEAD = range(4)  # The columns of `accumulate`'s coefficients.
 LARGEST = 1e18
 TINY = 2.0**-126  # The least normal float32. A product just under it may or may not round up to it.
 LEAST_EDIT = 1e-36  # Views that differ by less may only have been flushed differently.
-LEAST_LEAD = 1e-32  # An idle weight's lead would decay into subnormal numbers, which are slow.
-LEAD_DTYPE = torch.float32
 MIX = 0x2C1B3C6D  # For checksums.
 
 Write = Callable[[], object]
