@@ -1,4 +1,4 @@
-"""What the view, the lead and the overshoot may and may not do to a run."""
+"""What the view, the lead, the overshoot and the gain do for a run, and may not do to it."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.loops import agreed, dense, flat, mlp, noise, push, sgd, trained
+from tests.loops import agreed, dense, fit, flat, mlp, noise, push, sgd, shared, trained
 from thinwire.compress.entries import Blocks, Entries
 from thinwire.compress.quantise import quantise
 from thinwire.lab.simulate import simulate
@@ -32,6 +32,54 @@ def test_a_run_that_dense_sgd_only_just_survives_converges(workers, spread):
     assert abs(dense(build(), workers, 200, loss) @ sharp) < 0.1
     weights = agreed(simulate(workers, trained(200, build, loss=loss, ratio=100)))
     assert abs(weights @ sharp) < 0.1
+
+
+def loss_left(lr, ratio, steps):
+    """On a noisy quadratic, of the weights that the rounds have delivered."""
+    curvature = torch.logspace(-1, 0, 6000)
+
+    def loss(model, rank, step):
+        jitter = 0.1 * noise(6000, rank=rank, step=step)
+        return curvature @ model[0].square() / 2 + model[0] @ jitter
+
+    def script(me):
+        model = nn.ParameterList([noise(6000, step=999)])
+        me.attach(model, optimizer := sgd(model, lr), ratio=ratio, schedule=False)
+        fit(model, optimizer, me.rank, steps, loss)
+        return curvature @ shared(model).square()
+
+    return agreed(simulate(2, script))
+
+
+def test_the_lead_damps_the_ringing_that_momentum_and_a_residual_make_together(monkeypatch):
+    with_it = loss_left(0.1, 30, 80)
+    monkeypatch.setattr("thinwire.weights.corrections._LEAD_SHARE", 0.0)
+    assert with_it < 0.8 * loss_left(0.1, 30, 80)
+
+
+def test_the_overshoot_brings_drifting_weights_in_sooner(monkeypatch):
+    with_it = loss_left(0.003, 300, 150)
+    monkeypatch.setattr("thinwire.weights.corrections._OVERSHOOT", 0.0)
+    assert with_it < 0.9 * loss_left(0.003, 300, 150)
+
+
+def test_the_gain_lets_adam_on_noisy_ranks_learn_as_fast_as_on_their_mean(monkeypatch):
+    def loss(model, rank, step):
+        return model[0].square().sum() / 2 + 10 * model[0] @ noise(2000, rank=rank, step=step)
+
+    def build():
+        return nn.ParameterList([torch.ones(2000)])
+
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), 0.03)
+
+    def progress():
+        return 1 - agreed(simulate(4, trained(50, build, adam, loss, ratio=1))).mean()
+
+    wanted = 1 - dense(build(), 4, 50, loss, adam).mean()
+    assert progress() == pytest.approx(wanted, rel=0.12)
+    monkeypatch.setattr("thinwire.weights.corrections._MOST_GAIN", 1.0)
+    assert progress() < 0.7 * wanted
 
 
 def test_all_that_was_sent_ahead_is_taken_back():

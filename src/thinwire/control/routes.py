@@ -16,7 +16,7 @@ _COARSER = 256  # A coarse merge is cut as if its message were this many times s
 
 @dataclass(frozen=True)
 class Demand:
-    """Messages of `dense_bytes` / `ratio` a round, or of `dense_bytes` / `merge_ratio` if merged."""
+    """Messages of `dense_bytes` / `ratio` a round, with `merge_ratio` in its place if merged."""
 
     dense_bytes: int
     ratio: float

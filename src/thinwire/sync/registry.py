@@ -71,7 +71,7 @@ class Registry:
         return found
 
     def masters(self) -> list[tuple[nn.Parameter, nn.Parameter]]:
-        """Each 16-bit parameter with its float32 master, if the optimizers step only such copies."""
+        """Each 16-bit parameter with its float32 master, if the optimizers step only those."""
         own = [p for p in self._model.parameters() if p.requires_grad]
         held = [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
         pairs = list(zip(own, held, strict=False))
