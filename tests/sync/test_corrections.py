@@ -74,9 +74,9 @@ def test_the_gain_lets_adam_on_noisy_ranks_learn_as_fast_as_on_their_mean(monkey
         return torch.optim.Adam(model.parameters(), 0.03)
 
     def progress():
-        return 1 - agreed(simulate(4, trained(50, build, adam, loss, ratio=1))).mean()
+        return 1 - agreed(simulate(4, trained(50, build, adam, loss, ratio=1))).mean().item()
 
-    wanted = 1 - dense(build(), 4, 50, loss, adam).mean()
+    wanted = 1 - dense(build(), 4, 50, loss, adam).mean().item()
     assert progress() == pytest.approx(wanted, rel=0.12)
     monkeypatch.setattr("thinwire.weights.corrections._MOST_GAIN", 1.0)
     assert progress() < 0.7 * wanted

@@ -167,3 +167,22 @@ def test_unlike_processors_agree_under_torchrun(tmp_path, request):
     for ratio in (3, 50):
         ours, theirs = (torch.load(tmp_path / f"{ratio}-{rank}.pt") for rank in (0, 1))
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def compiled_whole(rank):
+    """The model without a break in its graph, and the optimizer's step too."""
+    model = mlp()
+    with thinwire.attach(model, optimizer := sgd(model), ratio=1) as sync:
+        fast = torch.compile(model, backend="eager", fullgraph=True)
+        step = torch.compile(optimizer.step, backend="eager")
+        for number in range(4):
+            optimizer.zero_grad()
+            loss_of(fast, rank, number).backward()
+            step()
+            model.state_dict()
+        assert sync.stats()["steps"] == 4
+    return flat(model)
+
+
+def test_a_whole_graph_and_a_compiled_step():
+    torch.testing.assert_close(agreed(succeeded(spawn(2, compiled_whole))), dense(mlp(), 2, 4))

@@ -227,6 +227,21 @@ def test_a_kept_state_dict_stays_the_shared_weights_and_changes_nothing():
     assert torch.equal(agreed(final), undisturbed(100))
 
 
+def test_the_model_that_is_scored_is_the_one_that_is_saved():
+    def script(me):
+        model = mlp()
+        with me.attach(model, optimizer := sgd(model), ratio=100):
+            fit(model, optimizer, me.rank, 6)
+            with torch.no_grad():
+                score = model.eval()(noise(5, 16))
+            (saved := mlp()).load_state_dict(model.state_dict())
+            assert torch.equal(saved(noise(5, 16)), score)
+            fit(model.train(), optimizer, me.rank, range(6, 12))
+        return flat(model)
+
+    assert torch.equal(agreed(simulate(2, script)), undisturbed(100))
+
+
 def test_a_write_that_is_undone_up_to_rounding_is_none():
     def script(me):
         model = mlp()

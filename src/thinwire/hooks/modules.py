@@ -18,13 +18,13 @@ type Table = dict[str, torch.Tensor | None]
 
 
 class Hook:
-    """Calls `function`, unless it is a copy."""
+    """Calls `function`, unless it is a copy or is being compiled."""
 
     def __init__(self, function: Callable[..., None] | None = None) -> None:
         self._function = function
 
     def __call__(self, *args: Any) -> None:
-        if self._function is not None:
+        if not torch.compiler.is_compiling() and self._function is not None:
             self._function(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

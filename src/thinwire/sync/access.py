@@ -1,7 +1,7 @@
 """Decides what a weight holds when the loop reaches for it.
 
-A pass gets the view, and waits for each transfer just before it first needs it. A state dict gets
-the shared weights, in the model's own tensors, until a pass that trains comes again.
+A pass that trains gets the view, and waits for each transfer just before it first needs it. A state
+dict, or a pass that only scores, gets the shared weights, and they stay until training goes on.
 """
 
 import weakref
@@ -35,6 +35,7 @@ class Access:
         self.was_loaded: set[int] = set()
         """The tensors that `load_state_dict` has written since the last step."""
         self._shown = False  # Whether all have been given x since any was given the view.
+        self._in_pass = False  # Whether a backward pass may yet need the weights as they are.
         self.blocks = 0
         """How many `shared()` blocks are open."""
 
@@ -80,6 +81,7 @@ class Access:
     def pass_ended(self) -> dict[int, float]:
         """Open all gates. Returns the times of first use, if the pass was timed."""
         gate, first_uses, self.first_uses = self.gate, self.first_uses or {}, None
+        self._in_pass = False
         if gate.closed:  # One with a gradient was read behind our back.
             showing = self._rounds.replica.showing
             unused = (self._registry.number.get(i) for i in gate.closed)
@@ -92,6 +94,16 @@ class Access:
             }
             gate.open_all()
         return first_uses
+
+    def before_forward(self) -> None:
+        """The model is being called. A pass that scores it gets what a save would."""
+        if torch.is_grad_enabled():
+            self._in_pass = True
+            if self.gate.unproved:  # Compiled code has no gates to tell us that training goes on.
+                self._member.guarded(self._end_step)
+                self._member.guarded(self.show_view)
+        elif not (self._member.model.training or self._in_pass):
+            self.before_state(whole=False)
 
     def _on_use(self, tensor: torch.Tensor, t: int, recorded: bool) -> None:
         own = t >= 0 and tensor is self._registry.parameters[t]

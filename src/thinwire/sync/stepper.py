@@ -61,11 +61,6 @@ class Stepper:
         if self.access.blocks:
             raise ThinwireError(f"{what} cannot be called inside `with sync.shared()`")
 
-    def before_forward(self) -> None:
-        if torch.is_grad_enabled() and self.access.gate.unproved:
-            self.guarded(self.steps.end_if_paused)
-            self.guarded(self.access.show_view)
-
     def written(self) -> int | None:
         replica = self._member.rounds.replica
         self.access.follow_storage()

@@ -68,8 +68,7 @@ class Updates:
         self._layers: object = None  # As they were when `finish` began.
         if ddp is not None:
             silence(ddp, member.undo)
-        if given is not model:  # Compiled code has no gates to tell us that training goes on.
-            before_forward(given, self._stepper.before_forward, member.undo)
+        before_forward(given, self._access.before_forward, member.undo)
         member.undo.callback(self._access.release)
         self._stepper.hold_back()
 
