@@ -67,7 +67,7 @@ def compare(device: str, width: int, dtype: torch.dtype) -> None:
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.grad = gradient
     optimizer, ours = torch.optim.AdamW(weights, fused=True), Round(weights, "entropy", RATIO)
-    flat = torch.cat([gradient.view(-1) for gradient in gradients])
+    flat = torch.cat([gradient.view(-1) for gradient in gradients]).abs()
 
     def draw() -> None:
         for gradient in gradients:
@@ -76,7 +76,7 @@ def compare(device: str, width: int, dtype: torch.dtype) -> None:
     rows = {
         "a round": timed(ours, lambda: (draw(), optimizer.step()), device),
         "fused AdamW": timed(optimizer.step, draw, device),
-        "torch.topk": timed(lambda: flat.abs().topk(size // RATIO, sorted=False), draw, device),
+        "torch.topk": timed(lambda: flat.topk(size // RATIO, sorted=False), draw, device),
         "PowerSGD": timed(power_sgd(gradients), draw, device),
     }
     print(f"\n{size / 1e6:.1f}M weights in {dtype}, on {type(ours.passes).__name__}")

@@ -102,13 +102,18 @@ def interpreted():
         with lock, np.errstate(all="ignore"), _disable_current_modes():
             twin(kernel.fn).run(*args, **kwargs)
 
+    def call(function, *args, **kwargs):
+        # A proper call patches the whole language anew, which is slow and which ours do not need.
+        ours = function.fn.__module__.startswith("thinwire")
+        return (twin(function.fn).rewrite() if ours else twin(function.fn))(*args, **kwargs)
+
     def counted(*args):
         counts["waits"] += 1
         return download(*args)
 
     with (
         mock.patch.object(JITFunction, "run", run),
-        mock.patch.object(JITFunction, "__call__", lambda f, *a, **k: twin(f.fn)(*a, **k)),
+        mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(Staging, "download", counted),
     ):
         yield counts

@@ -319,6 +319,16 @@ def test_a_tensor_that_has_moved_is_followed(backend):
     assert torch.equal(flat(old), left)
 
 
+def test_tensors_with_no_elements_are_no_special_case(backend):
+    (passes, _), blocks = backend([torch.zeros(0), torch.zeros(3, 0)]), Blocks.whole([0, 0])
+    assert not passes.edited().any() and not passes.accumulate(COEFFICIENTS[:2]).any()
+    entries, dense = passes.residual.gather(np.ones(2), 9, DITHER), np.zeros(0, np.float32)
+    make(passes.drain(blocks, dense))
+    make(passes.add([(entries, 1), (dense, 1)], blocks, shared=True))
+    passes.show([0, 1])
+    assert entries.counts.tolist() == passes.checksums().tolist() == [0, 0]
+
+
 def test_saving_one_tensors_state_saves_no_others(backend):
     passes, _ = backend(zeros())
     torch.save(

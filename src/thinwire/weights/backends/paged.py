@@ -37,7 +37,7 @@ def page_size(weights: int, on_host: bool) -> int:
     """On a device, a small model's time goes into launches, and a large one is short of memory."""
     if on_host:
         return 1 << 18
-    return 1 << 22 if weights < 1 << 25 else weights // 32 + 1
+    return 1 << 22 if weights < 1 << 25 else weights // 24 + 1
 
 
 class TorchPasses(Backend):
@@ -238,7 +238,7 @@ class TorchPasses(Backend):
     ) -> Write:
         new = old = (self._x if shared else self._e)[page.rows]
         for values, scale in updates:
-            spread = np.zeros(old.numel(), self.dense_dtype(Blocks.whole([])))
+            spread = old.new_zeros(old.numel(), device="cpu").numpy()
             for inside, outside in stretches:
                 spread[inside] = values[outside]
             new = _moved(new, self._up(spread).view(old.shape), scale, shared)

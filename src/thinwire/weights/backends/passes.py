@@ -27,6 +27,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from thinwire.compress.entries import Blocks, Entries, Update
 from thinwire.compress.residual import Residual
@@ -144,7 +145,8 @@ def shaped_like(
     if flat.device.type not in ("cpu", "cuda"):
         return parts
     # The same memory, in storages of their own size, so that saving a part does not save all.
-    return [torch.from_dlpack(part) if part.numel() else part.clone() for part in parts]
+    # Through a capsule, as a tensor's own export refuses any GPU but the current one.
+    return [from_dlpack(to_dlpack(part)) if part.numel() else part.clone() for part in parts]
 
 
 def total_by_tensor(parts: np.ndarray, starts: np.ndarray, dtype: type = np.float64) -> np.ndarray:
