@@ -13,8 +13,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from tasks import TASKS, Constant, Language, Task
+from tasks import TASKS, Images, Language, Task
 
+from thinwire.lab.recipe import Recipe
 from thinwire.lab.settings import Settings
 from thinwire.lab.simulate import Rank, simulate
 from thinwire.route.units import format_size
@@ -33,13 +34,19 @@ class Steady(Language):
         super().__init__(replace(task, settings=replace(task.settings, steps=100 * STEPS)), *args)
 
 
+class Float32(Images):
+    def step(self, number: int) -> torch.Tensor:
+        return Recipe.step(self, number)
+
+    def score(self) -> float:
+        return Recipe.score(self)
+
+
+LETTERS = replace(TASKS["language"].settings, steps=STEPS)
 CHOSEN = {
-    "language": replace(
-        TASKS["language"], settings=replace(TASKS["language"].settings, steps=STEPS)
-    ),
-    "language, steady": replace(TASKS["language"], kind=Steady),
-    "short": replace(TASKS["short"], workers=2, settings=Settings(dataset="cifar10", steps=STEPS)),
-    "short, steady": Task(Constant, Settings(dataset="cifar10", lr=0.01), 2),
+    "language": Task(Language, LETTERS),
+    "language, steady": Task(Steady, LETTERS),
+    "short": Task(Float32, Settings(dataset="cifar10", steps=STEPS), 2),
 }
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -84,6 +85,29 @@ def dies_after(frames, options):
 def test_survivors_agree_wherever_in_a_round_a_rank_dies(options):
     with ThreadPoolExecutor(6) as pool:  # They mostly wait for the timeout.
         list(pool.map(dies_after, range(6), [options] * 6))
+
+
+def test_merges_of_a_round_that_is_dropped_are_undone():
+    def script(me):
+        model = mlp()
+        sync = me.attach(model, optimizer := plain(model), ratio=20, pattern="merge")
+        with suppress(KeyError, thinwire.PeerLost), sync:
+            fit(model, optimizer, me.rank, 3 if me.rank == 3 else 4, push)
+            merger = member(sync).rounds.exchange.merger
+            me.barrier.wait()
+            mergers.append(merger)
+            while not any(number == 3 for each in mergers for number, _ in [*each._journal]):
+                time.sleep(0.01)
+            me.barrier.wait()
+            if me.rank == 3:
+                raise KeyError
+            fit(model, optimizer, me.rank, [4], push)
+        return shared(model), debt(sync.state_dict())
+
+    mergers = []
+    weights, debts = zip(*simulate(4, script), strict=True)
+    expected = dense(mlp(), 4, 4, lambda m, r, s: push(m, r, s) * ((r, s) != (3, 3)), plain)
+    torch.testing.assert_close(agreed(weights) + sum(debts), expected)
 
 
 def test_saving_succeeds_though_a_peer_has_gone():

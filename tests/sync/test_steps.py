@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import thinwire
-from tests.loops import agreed, dense, fit, flat, loss_of, member, mlp, sgd, shared
+from tests.loops import agreed, dense, fit, flat, loss_of, member, mlp, push, sgd, shared
 from tests.processes import spawn, succeeded
 from thinwire.hooks.gate import Awaited
 from thinwire.lab.simulate import simulate
@@ -104,6 +104,59 @@ def test_in_a_gan_each_round_has_the_budget_of_the_weights_that_moved(ratio):
             model, halves(model), lambda m, s: (loss_of(m, 0, s) + loss_of(m, 1, s)) / 2, 10
         )
         torch.testing.assert_close(agreed(weights), flat(model))
+
+
+def two_halves(model):
+    return [sgd(model[:2]), sgd(model[2:])]
+
+
+@pytest.mark.parametrize("loop", ["a GAN", "one steps every other pass"])
+def test_a_rank_that_saves_alone_cannot_deadlock_with_a_paused_step(loop, monkeypatch):
+    monkeypatch.setattr("thinwire.hooks.clock.SECONDS", 1000 if loop == "a GAN" else 0.5)
+
+    def script(me):
+        model = mlp()
+        first, second = optimizers = two_halves(model)
+        sync = me.attach(model, optimizers, ratio=20)
+        for step in range(3):
+            if loop == "a GAN":
+                adversaries(model, optimizers, lambda m, _, s=step: loss_of(m, me.rank, s), 1)
+            else:
+                fit(model, first, me.rank, [step])
+                if step % 2:
+                    second.step()
+            if me.rank == 0:
+                model.state_dict()
+            me.barrier.wait(20)
+        assert member(sync).rounds.last.number + 1 == sync.stats()["steps"]
+        return shared(model)
+
+    agreed(simulate(2, script))
+
+
+@pytest.mark.parametrize("between", ["nothing", "a read"])
+def test_an_optimizer_whose_layer_only_some_ranks_use(between):
+    def loss(model, rank, step):
+        used = between == "a read" or (step + rank) % 3
+        return push(model[:2], rank, step) + (push(model[2:], rank, step) if used else 0)
+
+    def script(me):
+        model = mlp()
+        first, second = optimizers = two_halves(model)
+        sync = me.attach(model, optimizers, ratio=1)
+        for step in range(1, 8):
+            model.zero_grad()
+            loss(model, me.rank, step).backward()
+            first.step()
+            if between == "a read":
+                flat(model)
+            second.step()
+            me.barrier.wait(20)
+        assert sync.stats()["steps"] == 7
+        return shared(model)
+
+    expected = dense(mlp(), 2, range(1, 8), loss)
+    torch.testing.assert_close(agreed(simulate(2, script)), expected)
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,19 @@ def test_ranks_own_averages_are_mixed(put):
     torch.testing.assert_close(agreed(simulate(2, script))[1], expected, atol=1e-3, rtol=0)
 
 
+def test_a_small_write_after_scoring_keeps_the_rest_of_the_residual():
+    def script(me):
+        model = mlp()
+        with me.attach(model, optimizer := sgd(model), ratio=100):
+            fit(model, optimizer, me.rank, 6, push)
+            model.state_dict()["2.weight"][0] = 0
+            fit(model, optimizer, me.rank, range(6, 8), push)
+        return model[2].weight.detach()[1:]
+
+    expected = dense(mlp(), 2, 8, push)[17 * 96 :][: 96 * 96].view(96, 96)[1:]
+    torch.testing.assert_close(agreed(simulate(2, script)), expected, atol=0.01, rtol=0)
+
+
 def test_unrelated_loads_are_an_error():
     def script(me):
         model = mlp()

@@ -1,4 +1,4 @@
-"""Sees backward passes, and which gradients they have left for an optimizer."""
+"""Sees backward passes."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -43,24 +43,3 @@ class Passes:
     def stop(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-
-
-class Spent:
-    """Remembers the gradients that an optimizer has stepped on."""
-
-    def __init__(self) -> None:
-        self._marks: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # By the parameter's id.
-
-    def mark(self, parameters: Iterable[torch.Tensor]) -> None:
-        for parameter in parameters:
-            if (grad := parameter.grad) is not None:
-                self._marks[id(parameter)] = weakref.ref(grad), version(grad)
-
-    def any_fresh(self, parameters: Iterable[torch.Tensor]) -> bool:
-        """Whether one of these has a gradient that no optimizer has stepped on."""
-        for parameter in parameters:
-            if (grad := parameter.grad) is not None:
-                reference, count = self._marks.get(id(parameter), (lambda: None, 0))
-                if reference() is not grad or version(grad) != count:
-                    return True
-        return False

@@ -1,10 +1,10 @@
 """Turns PyTorch's calls into steps. A step is a backward pass and all the updates that follow it.
 
-It ends when no optimizer has fresh gradients left. If one has some and never uses them, as in a
-GAN, the step is paused, and ends when they are cleared or a weight is next used.
+If another optimizer is expected, the step is paused. Should that one not come, the step ends when
+a weight is next used, or after a few seconds.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,9 @@ from torch.optim import Optimizer
 
 from thinwire.errors import InputError
 from thinwire.hooks import optimizers as calls
-from thinwire.hooks.backward import Passes, Spent, after_backward, in_backward
+from thinwire.hooks.backward import Passes, after_backward, in_backward
+from thinwire.hooks.clock import Clock
+from thinwire.hooks.company import Company, parameters_of
 from thinwire.hooks.skips import Skips, largest_gradient
 
 _PATIENCE = 3  # Passes after which weights that change with no step are taken to be trained so.
@@ -32,14 +34,22 @@ class Step:
     done: list[Optimizer] = field(default_factory=list)
     """The optimizers that have stepped, or been skipped."""
     in_backward: bool = False
+    paused: bool = False
     ending: bool = False
+    overdue: bool = False
+    """Whether the clock has ended it, or the step that it goes on from."""
+    goes_on: bool = False
+    """Whether it is more of the last step, which ended before all its optimizers had come."""
 
 
 class Listener(Protocol):
     def guarded[T](self, work: Callable[..., T], *args: Any) -> T:
         """All other calls are made through this one."""
 
-    def begin(self, moved: bool = False) -> Step:
+    def check(self) -> None:
+        """An optimizer is being called. This alone is not `guarded`."""
+
+    def begin(self, moved: bool = False, goes_on: bool = False) -> Step:
         """A step begins. Unless it has `moved` weights already, a change is the loop's write."""
 
     def prepare(self, optimizer: Optimizer) -> None:
@@ -61,10 +71,6 @@ class Listener(Protocol):
         """A checksum of the weights that the loop has written, if there are any."""
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[torch.nn.Parameter]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
 class Steps:
     """`optimizers()` are those known to train the model, and `follows` takes on others."""
 
@@ -75,10 +81,10 @@ class Steps:
         follows: Callable[[Optimizer], bool],
         undo: ExitStack,
     ) -> None:
-        self._listener, self._optimizers, self.follows = listener, optimizers, follows
+        self._listener, self._company, self.follows = listener, Company(optimizers), follows
         self.open: Step | None = None
         self._last: Step | None = None
-        self._spent = Spent()
+        self._clock = Clock(partial(listener.guarded, self._on_tick))
         self._skips = Skips(partial(listener.guarded, self._skip), self._on_cleared, undo)
         # Only until an optimizer has stepped: a hook for each tensor would slow every pass.
         trained = {p for each in optimizers() for p in parameters_of(each) if p.requires_grad}
@@ -91,22 +97,27 @@ class Steps:
         calls.listen(self)
         undo.callback(calls.stop_listening, self)
         undo.callback(self._passes.stop)
+        undo.callback(self._clock.stop)
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._skips.watch(optimizer)
         if not self._is_idle(optimizer):
-            _refuse_capture()
+            self._listener.check()
             self._listener.guarded(self._before, optimizer)
 
+    def _goes_on(self, optimizer: Optimizer) -> bool:
+        """Whether there has been no backward pass for it since the last step, which lacked it."""
+        if (last := self._last) is None or self.open is not None or in_backward():
+            return False
+        lacked = len(self._company.optimizers()) > 1 and optimizer not in last.done
+        return (lacked or last.in_backward) and not self._company.is_fresh(optimizer)
+
     def _is_idle(self, optimizer: Optimizer) -> bool:
-        """Whether this call belongs to no backward pass."""
-        if (
-            self.open is None
-            and self._last is not None
-            and self._last.in_backward
-            and not in_backward()
-        ):
-            return not self._spent.any_fresh(parameters_of(optimizer))  # A stand-in for the hooks.
+        """Whether this call will move nothing, and belongs to no pass of its own."""
+        if self._last and self._goes_on(optimizer) and largest_gradient(optimizer) <= 0:
+            self._last.done += [optimizer] * (optimizer not in self._last.done)
+            self._company.ended(self._last.done)
+            return True
         rates = [group.get("lr") for group in optimizer.param_groups]
         stopped = all(
             rate is not None and getattr(rate, "is_cpu", True) and rate == 0 for rate in rates
@@ -149,13 +160,18 @@ class Steps:
         if step is not None and (step.ending or optimizer in step.moved or optimizer in step.done):
             self.end()
         if self.open is None:
-            self.open = self._listener.begin()
+            goes_on = self._goes_on(optimizer)
+            step = self._listener.begin(goes_on=goes_on)
+            if goes_on and self._last:
+                step.goes_on, step.overdue, step.done = True, self._last.overdue, [*self._last.done]
+            self.open = step
+        self.open.paused = False
         return self.open
 
     def _done(self, step: Step, optimizer: Optimizer) -> None:
         step.done.append(optimizer)
-        if in_backward() or len(self._optimizers()) > 1:
-            self._spent.mark(parameters_of(optimizer))
+        if in_backward() or len(self._company.optimizers()) > 1:
+            self._company.spend(optimizer)
         if not in_backward():
             self._end_if_done()
         elif not step.in_backward:
@@ -165,21 +181,28 @@ class Steps:
     def _end_if_done(self) -> None:
         if (step := self.open) is None:
             return
-        done = set(step.done)
-        others = (each for each in self._optimizers() if each not in done)
-        if any(self._spent.any_fresh(parameters_of(each)) for each in others):
-            self._listener.pause(step)
-        else:
-            self.end()
+        if not self._company.expects_more(step.done):
+            return self.end()
+        self._listener.pause(step)
+        step.paused = True
+        self._clock.watch(step)
 
     def _on_cleared(self) -> None:
-        if self.open is not None and not in_backward() and not calls.is_moving():
-            self._listener.guarded(self._end_if_done)
+        """A step that an exception cut short must not keep the others waiting."""
+        if self.open is not None and not self.open.paused:
+            self._listener.guarded(self.end_if_paused)
+
+    def _on_tick(self, step: object) -> None:
+        """A peer may be waiting for this step's round, while this rank waits for that peer."""
+        if self.open is not None and self.open is step and self.open.paused:
+            self.open.overdue = True
+            self.end()
 
     def end(self) -> None:
         """End the step that is open, if any."""
         if (step := self.open) is not None:
             self._listener.send(step)
+            self._company.ended(step.done)
             self._last, self.open = step, None
             self._listener.hold_back()
 
@@ -217,7 +240,7 @@ class Steps:
         self._end_if_done()
 
 
-def _refuse_capture() -> None:
+def refuse_capture() -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise InputError(
             "optimizer.step() is being captured in a CUDA graph, whose replays would send nothing. "

@@ -30,14 +30,14 @@ class Alone:
     def guarded[T](self, work: Callable[..., T], *args: Any) -> T:
         return work(*args)
 
-    def begin(self, moved: bool = False) -> Step:
-        self._metrics.steps += 1
+    def begin(self, moved: bool = False, goes_on: bool = False) -> Step:
+        self._metrics.steps += not goes_on
         return Step(self._metrics.steps, None)
 
     def _ignore(self, *_: Any) -> None:
         """There is no one to tell."""
 
-    prepare = record = pause = send = hold_back = written = _ignore
+    check = prepare = record = pause = send = hold_back = written = _ignore
 
     def finish(self) -> None:
         self.finished = True

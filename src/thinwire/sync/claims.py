@@ -13,6 +13,7 @@ from thinwire.rounds.config import Config
 from thinwire.rounds.notes import NOTHING, Note, Notes
 from thinwire.rounds.round import Rounds
 from thinwire.weights.pieces import checksum
+from thinwire.weights.replica import Clears
 
 _HABIT = 20  # Steps. Claims that come this often are part of training, and keep the residual.
 _SAMPLE, _FAR = 32, 0.5  # Loaded weights that differ by this share of their norm are unrelated.
@@ -42,9 +43,13 @@ class Claims:
         keep = rounds.metrics.steps - self.last_step <= _HABIT and not rounds.config.lossless
         if claimed:
             self.last_step = rounds.metrics.steps
-        if len(claimed) == len(replica.names) and not keep:
+        if len(claimed.intersection(loaded)) == len(replica.names) and not keep:
             rounds.exchange.merger.residuals.clear()
-        replica.absorb(sorted(claimed.union(written)), claimed, keep)
+        clears = {t: Clears.ALL if t in loaded else Clears.WRITTEN for t in claimed}
+        replica.absorb(
+            sorted(claimed.union(written)),
+            dict.fromkeys(claimed, Clears.NOTHING) if keep else clears,
+        )
         return bool(written)
 
     def note(self) -> Note:

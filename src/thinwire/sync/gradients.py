@@ -27,7 +27,8 @@ from thinwire.rounds.config import Config, Groups
 from thinwire.rounds.notes import NOTHING, Note, Notes
 from thinwire.rounds.round import Selection
 from thinwire.sync import state as saved
-from thinwire.sync.member import Cargo, Member
+from thinwire.sync.joining import Cargo
+from thinwire.sync.member import Member
 from thinwire.sync.options import Options
 from thinwire.weights.backends.passes import LARGEST
 from thinwire.weights.pieces import checksum

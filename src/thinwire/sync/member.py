@@ -1,6 +1,5 @@
 """A rank's place in a run, whatever it sends: joining, reporting, saving and leaving."""
 
-import copy
 import logging
 import math
 import secrets
@@ -9,8 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -18,47 +15,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinwire.compress.budget import dense_bytes
 from thinwire.compress.compressor import Compressor, Controller
 from thinwire.compress.residual import deviations, entropy
-from thinwire.control.ceilings import ceiling_at
-from thinwire.control.routes import Demand, choose_routes
 from thinwire.errors import InputError, ThinwireError
 from thinwire.hooks.modules import tensors_of
 from thinwire.net.collective import Group
 from thinwire.net.environment import Rendezvous
 from thinwire.rounds import signals
 from thinwire.rounds.broadcast import broadcast
-from thinwire.rounds.config import Config, Groups
+from thinwire.rounds.config import Config
 from thinwire.rounds.exchange import Exchange
 from thinwire.rounds.metrics import Metrics, write_timeline
 from thinwire.rounds.notes import NOTHING, Note, Notes
 from thinwire.rounds.round import Listener, Rounds
-from thinwire.rounds.start import Request, Start, as_failure, closing_on_error, join
-from thinwire.route.plan import PATTERNS
+from thinwire.rounds.start import as_failure, closing_on_error
 from thinwire.sync import state as saved
 from thinwire.sync.buffers import Buffers
+from thinwire.sync.joining import Cargo, first_config, start_run
 from thinwire.sync.options import Options
 from thinwire.sync.steering import Steering
 from thinwire.sync.untrained import Untrained
-from thinwire.weights.pieces import storage_of
-from thinwire.weights.replica import Replica
 
 log = logging.getLogger("thinwire")
 
 owners: dict[int, Member] = {}
 """For each parameter's id, who is keeping it in step."""
-
-
-@dataclass(frozen=True)
-class Cargo:
-    """What a method's rounds carry."""
-
-    holds: str  # "updates" or "gradients".
-    trained: Mapping[str, torch.Tensor]
-    ceilings: Mapping[str, float]
-    replica: Callable[[Group, float], Replica]  # For a rank with this share of the mean.
-    groups: Callable[[Config], Groups]
 
 
 class Member:
@@ -77,9 +58,9 @@ class Member:
         self.finished = False
         _take_over(cargo.trained)
         everything = self.tensors() | dict(cargo.trained)
-        start = _join(everything, cargo, options, rendezvous)
+        start = start_run(everything, cargo, options, rendezvous)
         with closing_on_error(start.mesh):
-            exchange, config = Exchange(start), _first_config(start, cargo, options)
+            exchange, config = Exchange(start), first_config(start, cargo, options)
             self.group = Group(start.mesh, rendezvous.workers, channel=1)
             self.run: str = self.group.gather(secrets.token_hex(4))[0]
             broadcast(self.group, list(everything.values()))
@@ -258,53 +239,3 @@ def _take_over(trained: Mapping[str, torch.Tensor]) -> None:
 
 def _real_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
-
-
-def _join(
-    everything: Mapping[str, torch.Tensor], cargo: Cargo, options: Options, rendezvous: Rendezvous
-) -> Start:
-    options.check_workers(rendezvous.workers)
-    terms: dict[str, Any] = options.terms() | {"what is sent": cargo.holds}
-    for name, tensor in everything.items():
-        narrow = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)  # All have one x.
-        kind = "floats of up to 32 bits" if narrow else tensor.dtype
-        terms[name] = f"{tuple(tensor.shape)} {kind}" + ", trained" * (name in cargo.trained)
-    size = dense_bytes(sum(storage_of(tensor).numel() for tensor in cargo.trained.values()))
-    highest = (
-        options.fixed_ratio or ceiling_at(math.inf, cargo.ceilings[p], size) for p in PATTERNS
-    )
-    ratio, merge_ratio = (max(each / options.sync_every, 1.0) for each in highest)
-    demand = Demand(
-        size, ratio, merge_ratio, options.pattern, options.adaptive, options.network is not None
-    )
-    waits = options.timeout, options.stall_timeout
-    plan = partial(choose_routes, demand=demand)
-    return join(
-        rendezvous,
-        Request(
-            terms,
-            float(options.weight),
-            *waits,
-            options.insecure,
-            options.network,
-            demand.probe_bytes,
-            plan,
-        ),
-    )
-
-
-def _first_config(start: Start, cargo: Cargo, options: Options) -> Config:
-    tensors = [(name, storage_of(tensor).numel()) for name, tensor in cargo.trained.items()]
-    ceiling = ceiling_at(
-        0, cargo.ceilings[start.routes.pattern], dense_bytes(sum(size for _, size in tensors))
-    )
-    config = Config(
-        members=tuple(range(start.mesh.workers)),
-        shares=tuple(start.shares),
-        routes=start.routes,
-        ratio=options.fixed_ratio or ceiling * (options.sync_every if options.fixed_gamma else 1),
-        reason="the safe ceiling, until a step is timed" if options.adaptive else "as asked",
-        sync_every=options.sync_every,
-        late=options.late is True,
-    ).extended(tensors)
-    return copy.replace(config, groups=cargo.groups(config))

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from thinwire.errors import InputError, ThinwireError
 from thinwire.hooks.aliases import Aliases
+from thinwire.hooks.company import parameters_of
 from thinwire.hooks.gate import unseen
-from thinwire.hooks.steps import parameters_of
 from thinwire.weights.pieces import storage_of
 from thinwire.weights.replica import Replica
 

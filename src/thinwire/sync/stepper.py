@@ -15,7 +15,7 @@ from thinwire.control.order import is_traced
 from thinwire.errors import ThinwireError
 from thinwire.hooks.backward import in_backward
 from thinwire.hooks.gate import can_gate
-from thinwire.hooks.steps import Step, Steps
+from thinwire.hooks.steps import Step, Steps, refuse_capture
 from thinwire.rounds.notes import Note
 from thinwire.rounds.round import Selection
 from thinwire.sync.access import Access
@@ -69,7 +69,10 @@ class Stepper:
         written = replica.written()
         return checksum(replica.weights[t] for t in written) if written else None
 
-    def begin(self, moved: bool = False) -> Step:
+    def check(self) -> None:
+        refuse_capture()
+
+    def begin(self, moved: bool = False, goes_on: bool = False) -> Step:
         member, rounds = self._member, self._member.rounds
         self.refuse_if_showing("optimizer.step()")
         if rounds.failure or self.closed:
@@ -80,7 +83,7 @@ class Stepper:
         member.steering.pass_ended(first_uses)
         if not moved:
             self._absorb()
-        return Step(rounds.metrics.steps + 1, rounds.replica.holding())
+        return Step(rounds.metrics.steps + (not goes_on), rounds.replica.holding())
 
     def _absorb(self) -> None:
         rounds, controller, since = (
@@ -145,7 +148,9 @@ class Stepper:
         self._accumulate(step, again)
         rounds.metrics.steps = step.number
         member.steering.steps += 1
-        if step.number % member.options.sync_every or rounds.failure:
+        # The clock may have ended the first part on this rank alone, so the rest adds no round.
+        waits = step.goes_on and step.overdue
+        if step.number % member.options.sync_every or waits or rounds.failure:
             return None
         rounds.apply()
         config, replica = rounds.config, rounds.replica

@@ -23,7 +23,8 @@ from thinwire.rounds.finish import Origin, Pinned, conclude
 from thinwire.rounds.notes import Notes
 from thinwire.sync import state as saved
 from thinwire.sync.growth import grow
-from thinwire.sync.member import Cargo, Member, owners
+from thinwire.sync.joining import Cargo
+from thinwire.sync.member import Member, owners
 from thinwire.sync.options import Options
 from thinwire.sync.registry import Registry
 from thinwire.sync.stepper import Stepper

@@ -5,6 +5,7 @@ scored. Anything else that it holds is the loop's own write, and stays until `ab
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,12 @@ type Entry = Mapping[str, Any]
 
 class NotFinite(ThinwireError):
     """A tensor's change was NaN or infinite. It has been left out."""
+
+
+class Clears(Enum):
+    """How much of a tensor's residual a claimed write makes obsolete."""
+
+    NOTHING, WRITTEN, ALL = range(3)
 
 
 class Replica:
@@ -186,12 +193,12 @@ class Replica:
 
     # The loop's writes.
 
-    def absorb(self, written: Iterable[int], claimed: Collection[int], keep: bool) -> None:
+    def absorb(self, written: Iterable[int], claimed: Mapping[int, Clears]) -> None:
         """Take in these writes, and give every tensor its view.
 
         A write goes into the residual, and so to the others in time. One that all ranks are likely
-        to have made, such as a load, is `claimed` instead: it becomes x at once, and unless `keep`
-        is set it clears the residual. The next round tells whether they did; see `settle`.
+        to have made, such as a load, is `claimed` instead: it becomes x at once. The next round
+        tells whether they did; see `settle`.
         """
         for t in written:
             if not all(w.isfinite().all() for (w,) in pieces(self.weights[t])):
@@ -199,7 +206,7 @@ class Replica:
                 raise NotFinite(self.names[t])
             if t in claimed:
                 self.claims.setdefault(t, self._passes.x[t].clone())
-                self._change(t, lambda w, _, x, e, lead: (w.to(x), e * keep, lead * keep))
+                self._change(t, partial(_claiming, claimed[t]))
                 self._origins[t] = _some(self._passes.x[t])
             else:
                 self._change(t, _owing)
@@ -359,6 +366,18 @@ def _owing(
     w: torch.Tensor, shown: torch.Tensor, x: torch.Tensor, e: torch.Tensor, lead: torch.Tensor
 ) -> Triple:
     return x, torch.where((w != shown).to(e.device), w.to(e) - x, e - lead), torch.zeros_like(lead)
+
+
+def _claiming(
+    clears: Clears,
+    w: torch.Tensor,
+    shown: torch.Tensor,
+    x: torch.Tensor,
+    e: torch.Tensor,
+    lead: torch.Tensor,
+) -> Triple:
+    kept = (w == shown).to(e.device) if clears is Clears.WRITTEN else clears is Clears.NOTHING
+    return w.to(x), e * kept, lead * kept
 
 
 def _some(x: torch.Tensor) -> torch.Tensor:
