@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import thinwire
-from tests.loops import CutNetwork, agreed, dense, fit, flat, mlp, push, sgd, shared
+from tests.loops import CutNetwork, agreed, dense, fit, flat, member, mlp, push, sgd, shared
 from thinwire.lab.simulate import simulate
 from thinwire.net.transport import MemoryNetwork
 from thinwire.net.zeromq import ZeroMQTransport
