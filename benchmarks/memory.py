@@ -20,6 +20,8 @@ from torch import nn
 
 import thinwire
 
+M_MMAP_THRESHOLD = -3
+
 
 def status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
@@ -64,6 +66,7 @@ def phases(rank: int, size: int, tensors: int, dtype: str, ratio: float, folder:
 
 
 def measure(rank: int, size: int, tensors: int, dtype: str, ratio: float, folder: str) -> dict:
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # So that what is freed stops counting.
     torch.optim.SGD([torch.zeros(1)]).step()  # PyTorch imports much of itself only now.
     before = peak(lambda: None)
     phases(rank, 4000, 2, dtype, ratio, f"{folder}/tiny")
