@@ -34,6 +34,20 @@ def test_a_run_that_dense_sgd_only_just_survives_converges(workers, spread):
     assert abs(weights @ sharp) < 0.1
 
 
+def test_a_swing_does_not_come_back_at_a_steady_rate():
+    sharp, seen = noise(4000) * (torch.arange(4000) < 3), []
+    sharp /= sharp.norm()
+
+    def loss(model, rank, step):
+        seen.append((step, abs((model[0] @ sharp).item())))
+        jitter = 0.02 * noise(4000, rank=rank, step=step)
+        total = 10 * (model[0] @ sharp) ** 2 + 0.05 * model[0].square().sum() + model[0] @ jitter
+        return total * min((step + 1) / 10, 1)
+
+    simulate(2, trained(400, lambda: nn.ParameterList([sharp.clone()]), loss=loss, ratio=100))
+    assert max(size for step, size in seen if step >= 150) < 0.1
+
+
 def loss_left(lr, ratio, steps):
     """On a noisy quadratic, of the weights that the rounds have delivered."""
     curvature = torch.logspace(-1, 0, 6000)

@@ -6,6 +6,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 
 import thinwire
 from tests.loops import CutNetwork, agreed, dense, fit, flat, member, mlp, push, sgd, shared
+from tests.sync.test_routes import network
 from thinwire.lab.simulate import simulate
 from thinwire.net.transport import MemoryNetwork
 from thinwire.net.zeromq import ZeroMQTransport
@@ -47,7 +49,7 @@ class Dying(MemoryNetwork):
 
 
 def dies_after(frames, options):
-    network = Dying(frames)
+    dying = Dying(frames)
 
     def script(me):
         model = mlp()
@@ -56,12 +58,12 @@ def dies_after(frames, options):
         fit(model, optimizer, me.rank, 3, survivors_push)
         model.state_dict()
         me.barrier.wait()
-        network.armed = True
+        dying.armed = True
         with pytest.raises(thinwire.PeerLost), sync:
             fit(model, optimizer, me.rank, range(3, 30), survivors_push)
         return shared(model), sync.state_dict(), sync
 
-    (x0, first, _), (x1, second, _), (_, third, _) = simulate(3, script, network.listen)
+    (x0, first, _), (x1, second, _), (_, third, _) = simulate(3, script, dying.listen)
     assert first["steps"] == second["steps"]
     expected = dense(mlp(), 3, first["steps"], survivors_push, plain)
     error = agreed([x0, x1]) + debt(first) + debt(second) - expected
@@ -90,23 +92,27 @@ def test_survivors_agree_wherever_in_a_round_a_rank_dies(options):
 def test_merges_of_a_round_that_is_dropped_are_undone():
     def script(me):
         model = mlp()
-        sync = me.attach(model, optimizer := plain(model), ratio=20, pattern="merge")
+        sync = me.attach(
+            model, optimizer := plain(model), ratio=20, pattern="merge", topology=chain
+        )
         with suppress(KeyError, thinwire.PeerLost), sync:
-            fit(model, optimizer, me.rank, 3 if me.rank == 3 else 4, push)
+            fit(model, optimizer, me.rank, 3 if me.rank == 4 else 4, push)
             merger = member(sync).rounds.exchange.merger
             me.barrier.wait()
             mergers.append(merger)
+            deadline = time.monotonic() + 30
             while not any(number == 3 for each in mergers for number, _ in [*each._journal]):
+                assert time.monotonic() < deadline, "no part of the round was merged"
                 time.sleep(0.01)
             me.barrier.wait()
-            if me.rank == 3:
+            if me.rank == 4:
                 raise KeyError
             fit(model, optimizer, me.rank, [4], push)
         return shared(model), debt(sync.state_dict())
 
-    mergers = []
-    weights, debts = zip(*simulate(4, script), strict=True)
-    expected = dense(mlp(), 4, 4, lambda m, r, s: push(m, r, s) * ((r, s) != (3, 3)), plain)
+    mergers, chain = [], network([(a, b, 1e6) for a, b in pairwise("abcde")])
+    weights, debts = zip(*simulate(5, script), strict=True)
+    expected = dense(mlp(), 5, 4, lambda m, r, s: push(m, r, s) * ((r, s) != (4, 3)), plain)
     torch.testing.assert_close(agreed(weights) + sum(debts), expected)
 
 

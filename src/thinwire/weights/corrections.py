@@ -7,7 +7,8 @@ The lead. A residual delays an update, as momentum μ does by μ/(1-μ) steps, a
 cost accuracy. So the update runs ahead by a third of that lag. The total movement is the same.
 A lead also amplifies a swing from one step to the next, and near the optimizer's own limit of
 stability it would diverge. So it is halved whenever two updates in a row turn back on the one
-before. A single turn belongs to a slower swing, which the lead damps.
+before. A single turn belongs to a slower swing, which the lead damps. It recovers only to half
+of where the swing began, which would else come back, and further as the learning rate falls.
 
 The overshoot. A weight that drifts is always behind by what its residual holds. So an entry is
 sent a little larger than it is, and the residual takes the difference back.
@@ -34,6 +35,7 @@ from thinwire.weights.backends.passes import GAIN, KEEP, LEAD, PULL
 _LEAST_VIEW, _MOST_VIEW = 1 / 8, 1 / 2
 _LEAD_SHARE, _HALF_LEAD_RATIO = 1 / 3, 15.0
 _RECOVERY = 1 / 128  # Of the lead, in each step that does not swing.
+_SWING_STEPS = 16
 _OVERSHOOT, _HALF_OVERSHOOT_RATIO = 0.45, 150.0  # In thresholds.
 _LATE_LEAD = 2.0  # Steps by which a late round looks ahead, where no residual delays it more.
 _MOST_GAIN = 4.0
@@ -74,10 +76,18 @@ class Calm:
 
     share: float = 1.0
     turned: bool = False
+    limit: float = math.inf
+    """The most that the share times the learning rate may be: half of what last set off a swing."""
+    quiet: int = _SWING_STEPS
+    rate: float = 1.0
 
     def observe(self, persistence: float) -> None:
         swings, self.turned = self.turned and persistence < 0, persistence < 0
-        self.share = self.share / 2 if swings else min(self.share + _RECOVERY, 1.0)
+        if swings and self.quiet >= _SWING_STEPS and self.rate:  # Else it is the last, dying down.
+            self.limit = self.share * self.rate / 2
+        most = min(self.limit / self.rate, 1.0) if self.rate else 1.0
+        self.share = min(self.share / 2 if swings else self.share + _RECOVERY, most)
+        self.quiet = 0 if swings else self.quiet + 1
 
 
 def lead(
@@ -185,6 +195,8 @@ class Corrections:
     ) -> None:
         """Set the coefficients of `accumulate` in the `rows` of each of an optimizer's groups."""
         gain = self.gain.value(self.shares) if self.gains(optimizer) else 1.0
+        if is_known(optimizer):
+            self.calm.rate = float(optimizer.param_groups[0]["lr"])
         for group, own in zip(optimizer.param_groups, rows, strict=True):
             table[own, GAIN], table[own, KEEP] = gain, 0
             table[own, LEAD] = lead(optimizer, group, ratio, self.calm.share, late)
