@@ -27,7 +27,7 @@ from thinwire.compress.rules import EntropyRule
 from thinwire.errors import FrameError
 from thinwire.net.links import Links
 from thinwire.net.message import Assembler, Key, Message, Piece
-from thinwire.rounds.notes import seal, unseal
+from thinwire.rounds.notes import Note, seal, unseal
 
 SIZES = [300, 0, 1, 37, 5000, 2]
 LINK_HEADER = b"\x01" + bytes(8)
@@ -65,7 +65,7 @@ def sound_frames():
         values[:] = rng.normal(size=40) * np.repeat([1, 1, 0, 1], small.hi)
         frames += [(bytes(message), small), (bytes(wire.trimmed(message, small)), small)]
     for update, against in [*frames, (wire.EMPTY, blocks)]:
-        for notes in ({}, {}, {1: {"done": True}}):
+        for notes in ({}, {}, {1: Note(done=True)}):
             payload, mark = seal(update, notes, 1)
             piece = Piece(Key(0, 1, 7), mark, 0, 0, 0, len(payload), memoryview(payload))
             yield TUNNEL * bool(notes) + LINK_HEADER + piece.header(0) + payload, against

@@ -1,6 +1,8 @@
 """Kernels of a package that each test writes, so that the project's own need no compiling."""
 
 import importlib
+import multiprocessing
+import os
 import sys
 
 import pytest
@@ -96,3 +98,17 @@ def test_one_who_waited_loads_what_the_other_compiled(folder, monkeypatch):
 
     monkeypatch.setattr(FileLock, "acquire", meanwhile)
     assert run() == (11, False)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_process_that_forked_after_the_import_can_compile(folder):
+    cache._digest.cache_clear()
+    for name in ("trial", "trial.kernels", "trial.helpers"):
+        sys.modules.pop(name, None)
+    add = importlib.import_module("trial.kernels").add
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(add(10)))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 11

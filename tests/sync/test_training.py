@@ -55,7 +55,7 @@ def test_all_movement_arrives_and_ranks_agree(options):
     assert (result - expected).square().sum() < 0.01 * (expected - start).square().sum()
 
 
-@pytest.mark.parametrize("part_size", [2**19, 40_000])
+@pytest.mark.parametrize("part_size", [2**19, 2000])
 def test_finish_delivers_99_percent_of_the_residuals_energy(part_size, monkeypatch):
     monkeypatch.setattr("thinwire.rounds.flush._LEAST_PART", part_size)
 
@@ -73,7 +73,7 @@ def test_finish_delivers_99_percent_of_the_residuals_energy(part_size, monkeypat
 
     moved, residuals = zip(*simulate(2, script), strict=True)
     owed = sum(residuals) / 2
-    assert (agreed(moved) - owed).square().sum() < 0.01 * owed.square().sum()
+    assert (agreed(moved) - owed).square().sum() < 0.005 * owed.square().sum()
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class KernelCache(FunctionCache):
         self._name = function.__name__
         self._code = _digest(Path(function.__code__.co_filename).parent)
         self._code += _digest(Path(__file__).parent)
-        self._lock = FileLock(Path(self.cache_path, f"{self._name}.lock"))
+        self._lock: FileLock | None = None
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """On a miss, one process compiles, and the others wait a while to load what it saves."""
@@ -41,6 +41,8 @@ class KernelCache(FunctionCache):
         name = f"{self._name}-{hashlib.sha256(self._code + whole).hexdigest()[:24]}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, self._code)
         if (found := self._load(sig, target_context)) is None:
+            # Made only now, as a lock that a forked process inherits cannot be used.
+            self._lock = FileLock(Path(self.cache_path, f"{self._name}.lock"))
             with suppress(OSError, NotImplementedError):  # A timeout, or a disk with no locks.
                 self._lock.acquire(PATIENCE)
             if (found := self._load(sig, target_context)) is not None:
@@ -57,7 +59,8 @@ class KernelCache(FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):
             super().save_overload(sig, data)
-        self._lock.release(force=True)
+        if self._lock is not None:
+            self._lock.release(force=True)
 
 
 def cached(dispatcher: Any) -> Any:

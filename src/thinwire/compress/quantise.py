@@ -80,14 +80,16 @@ def _choose_gap_k(index: np.ndarray, lo: int, size: int) -> tuple[int, int]:
         logs += floor_log2(i - last)
         usual_bits += code_length(i - last - 1, usual, ESCAPE)
         last = i
-    k = int(logs / len(index) + 1.0)
-    if k >= usual:
-        return usual, usual_bits
-    bits, last = code_length(usual - k, 0, 0), lo - 1
-    for i in index:
-        bits += code_length(i - last - 1, k, ESCAPE)
-        last = i
-    return (k, bits) if bits < usual_bits else (usual, usual_bits)
+    guess, best, least = int(logs / len(index) + 1.0), usual, usual_bits
+    # Where positions crowd a part of a tensor, as in `finish`, the guess is one too high.
+    for k in range(guess - (guess <= 2), min(guess + 1, usual)):
+        bits, last = code_length(usual - k, 0, 0), lo - 1
+        for i in index:
+            bits += code_length(i - last - 1, k, ESCAPE)
+            last = i
+        if bits < least:
+            best, least = k, bits
+    return best, least
 
 
 @helper

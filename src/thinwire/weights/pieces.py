@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-_PIECE = 2**19  # Elements.
+_PIECE = 2**16  # Elements. Larger temporaries leave holes in the heap that count as memory.
 
 
 def storage_of(tensor: torch.Tensor) -> torch.Tensor:

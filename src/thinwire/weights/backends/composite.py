@@ -101,7 +101,7 @@ class CompositePasses(Backend):
         ranges = np.column_stack([blocks.tensor, blocks.lo, blocks.hi]).tolist()
         if errors := [self.e[t].view(-1)[lo:hi] for t, lo, hi in ranges]:
             parts = torch.from_numpy(out).split([len(e) for e in errors])
-            yield partial(torch._foreach_copy_, parts, errors)
+            yield partial(torch.foreach.copy_, parts, errors)
             yield from self.add([(out, -1.0)], blocks, shared=False)
 
 

@@ -98,7 +98,7 @@ class TorchPasses(Backend):
         for page in self._layout.holding(wanted):
             w = page.load()
             torch.where(shown[page.rows], self._view(page, alpha), w, out=w)
-            torch._foreach_copy_(page.pieces, page.slots)
+            torch.foreach.copy_(page.pieces, page.slots)
 
     def checksums(self) -> np.ndarray:
         layout, words = self._layout, self._x.element_size() // 4
@@ -146,7 +146,7 @@ class TorchPasses(Backend):
         error = u.add_(spare.copy_(new).sub_(lead)).add_(e)
         _measure(error, parts, spare)
         torch.addcmul(self._x[page.rows], error, alpha[page.rows], out=page.scratch)
-        torch._foreach_copy_([e, lead, *page.pieces], [error, new, *page.slots])
+        torch.foreach.copy_([e, lead, *page.pieces], [error, new, *page.slots])
 
     def moments_of(self, wanted: np.ndarray) -> np.ndarray:
         self._wait_for_queue()
@@ -226,7 +226,7 @@ class TorchPasses(Backend):
             old, w = target[page.rows].view(-1), page.load().view(-1)
             w[seen_at[shown]] = (w[seen_at[shown]] - before[shown]).add_(after[shown]).to(dtype)
             changed = old.index_put((where[mine],), new[mine])
-            yield partial(torch._foreach_copy_, [old, *page.pieces], [changed, *page.slots])
+            yield partial(torch.foreach.copy_, [old, *page.pieces], [changed, *page.slots])
 
     def _add_dense(
         self,
@@ -249,7 +249,7 @@ class TorchPasses(Backend):
             after = self._view(page, alpha, new)
         followed = w.to(old.dtype, copy=True).sub_(before).add_(after).to(w.dtype)
         torch.where(after == before, w, followed, out=w)
-        return partial(torch._foreach_copy_, [old, *page.pieces], [new, *page.slots])
+        return partial(torch.foreach.copy_, [old, *page.pieces], [new, *page.slots])
 
     def drain(self, blocks: Blocks, out: np.ndarray) -> Iterator[Write]:
         self.residual.forget(for_good=True)
@@ -257,7 +257,7 @@ class TorchPasses(Backend):
         for page, stretches in self._layout.overlaps(blocks):
             e, message = self._e[page.rows].view(-1).cpu(), torch.from_numpy(out)
             parts = [message[outside] for _, outside in stretches]
-            yield partial(torch._foreach_copy_, parts, [e[inside] for inside, _ in stretches])
+            yield partial(torch.foreach.copy_, parts, [e[inside] for inside, _ in stretches])
             yield self._add_dense(page, stretches, [(out, -1.0)], alpha, shared=False)
 
 

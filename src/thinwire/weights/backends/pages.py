@@ -28,7 +28,7 @@ class Page:
         """The weights of these rows, in the scratch page, which all pages share."""
         if self.padded:
             self.scratch.zero_()
-        torch._foreach_copy_(self.slots, self.pieces)
+        torch.foreach.copy_(self.slots, self.pieces)
         return self.scratch
 
 
