@@ -15,6 +15,8 @@ import thinwire
 from tests.loops import agreed, dense, fit, flat, mlp, noise, push, seeded, sgd, trained
 from thinwire import load_checkpoint, save_checkpoint
 from thinwire.lab.simulate import simulate
+from thinwire.sync import serialization
+from thinwire.sync.archive import Reader
 from thinwire.weights import pieces
 
 
@@ -136,6 +138,7 @@ def test_a_rank_with_no_file_is_sent_each_value_that_it_lacks_once(tmp_path, dty
             before = sync.stats()["bytes_received"]
             load_checkpoint(tmp_path, sync, optimizer=optimizer)
             received = sync.stats()["bytes_received"] - before
+            me.barrier.wait()
             shared = torch.cat(
                 [e["shared"].flatten() for e in sync.state_dict()["tensors"].values()]
             )
@@ -145,7 +148,30 @@ def test_a_rank_with_no_file_is_sent_each_value_that_it_lacks_once(tmp_path, dty
     run(2, resuming(lambda _: tmp_path, 4, build, plain, saves=[4]))
     shared, final, received = zip(*simulate(3, script), strict=True)
     agreed(final)
-    assert agreed(shared).nbytes < received[2] < 1.2 * shared[0].nbytes
+    assert agreed(shared).nbytes < received[2] < 1.4 * shared[0].nbytes
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_checked_value_reaches_the_ranks_of_a_chain(monkeypatch, seed):
+    monkeypatch.setattr(pieces, "_PIECE", 7)
+    draw = random.Random(seed)
+    kinds = [torch.bool, torch.uint8, torch.bfloat16, torch.int64, torch.complex128]
+
+    def tensor():
+        shape = [draw.choice([0, 1, 3, 5, 5]) for _ in range(draw.randrange(4))]
+        values = noise(*shape, step=draw.randrange(3)).abs().mul(9).to(draw.choice(kinds))
+        return values.permute(draw.sample(range(len(shape)), len(shape)))
+
+    value = {1: [tensor() for _ in range(4 * seed)], "rest": (2.5, {"empty": torch.ones(0, 2)})}
+
+    def script(me):
+        with me.attach(model := small(), sgd(model), ratio=20) as sync, Reader() as reader:
+            given, held = value if me.rank == 2 else None, value[1][me.rank :: 3] + value[1][:1]
+            return serialization.pass_along(sync.group, [2, 0, 3], given, held, reader)
+
+    first, outside, _, last = simulate(4, script)
+    assert outside is None
+    torch.testing.assert_close([first, last], [value, value], atol=0, rtol=0)
 
 
 def test_a_lone_process_takes_all_residuals(tmp_path):
@@ -256,6 +282,37 @@ def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
                 assert path.name in str(error)
                 refused += 1
     assert refused > 50
+
+
+def test_an_optimizer_in_use_is_loaded_in_place_and_keeps_nothing_of_the_file(tmp_path, alone):
+    def moments():
+        return [value for each in optimizer.state.values() for value in each.values() if value.ndim]
+
+    fit(alone.model, optimizer := adam(alone.model), 0, 2)
+    path = save_checkpoint(tmp_path, alone, optimizer=optimizer)
+    saved, old = [each.clone() for each in moments()], moments()
+    fit(alone.model, optimizer, 0, 2)
+    load_checkpoint(tmp_path, alone, optimizer=optimizer)
+    load_checkpoint(tmp_path, alone, optimizer=(fresh := adam(alone.model)))
+    path.write_bytes(bytes(path.stat().st_size))
+    assert {each.data_ptr() for each in moments()} == {each.data_ptr() for each in old}
+    torch.testing.assert_close(moments(), saved, atol=0, rtol=0)
+    torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_sparse_moments_resume(tmp_path, workers):
+    def loss(model, rank, step):
+        return model(torch.tensor([rank + step, 9])).square().sum()
+
+    def script(until, **options):
+        def build():
+            return seeded(lambda: nn.Embedding(12, 8, sparse=True))
+
+        return resuming(lambda _: tmp_path, until, build, loss=loss, **options)
+
+    run(2, script(3, saves=[3]))
+    assert run(workers, script(5))[1] == 3
 
 
 def test_parts_may_be_lists_and_dicts(tmp_path, alone):

@@ -34,7 +34,7 @@ def assert_delivered(model, weights, states):
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-@pytest.mark.parametrize("sample", ["checkpoint-1-adam", "checkpoint-1-bf16"])
+@pytest.mark.parametrize("sample", ["checkpoint-1-adam", "checkpoint-1-bf16", "checkpoint-2-bf16"])
 def test_checkpoints(sample, workers):
     files = [torch.load(path) for path in sorted((STORED / sample).iterdir())]
 
@@ -70,7 +70,7 @@ def test_a_checkpoint_with_merge_residuals():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("folder", [STORED / "accelerate-1"], ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", sorted(STORED.glob("accelerate-*")), ids=lambda path: path.name)
 def test_a_frameworks_rank_files(folder):
     weights = pytest.importorskip("safetensors.torch").load_file(folder / "model.safetensors")
     files = [torch.load(path) for path in sorted((folder / "thinwire").iterdir())]

@@ -79,12 +79,16 @@ def load_checkpoint(folder: str | PathLike[str], sync: Sync, **parts: Any) -> di
         return serialization.copied(rest) | {"steps": choice.mark.steps}
 
 
-def load_part(part: Any, state: Any) -> None:
+def load_part(part: Any, state: Any) -> Any:
     """`part.load_state_dict`, leaving it with no tensor that is mapped from the file."""
+    if isinstance(part, nn.Module):
+        return part.load_state_dict(state)
     inner = getattr(part, "optimizer", part)  # Accelerate and Lightning wrap theirs.
+    old: list[Any] = []
     if isinstance(part, Optimizer) and type(inner).load_state_dict is Optimizer.load_state_dict:
-        inner.state.clear()  # It is replaced anyway, and the old and the new would be held at once.
-    part.load_state_dict(state if isinstance(part, nn.Module) else serialization.copied(state))
+        # It is about to drop its moments, so the new ones can have their memory.
+        old = [value for moments in inner.state.values() for value in moments.values()]
+    return part.load_state_dict(serialization.copied(state, old))
 
 
 def _state_of(part: Any) -> Any:

@@ -1,7 +1,7 @@
 """Nested plain data with tensors in it, which is safe to store and to send without pickle."""
 
 import hashlib
-import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +13,7 @@ import torch
 from thinwire.errors import InputError
 from thinwire.net.collective import Group
 from thinwire.rounds.broadcast import copy_along
+from thinwire.rounds.progress import shown
 from thinwire.sync.archive import Reader
 from thinwire.weights.pieces import pieces, raw
 
@@ -41,9 +42,19 @@ def checked(value: Any, name: str, each: Callable[[torch.Tensor], Any] = lambda 
     )
 
 
-def copied(value: Any) -> Any:
-    """A checked value with tensors of its own, for one who keeps them, as an optimizer does."""
-    return checked(value, "the saved state", lambda tensor: torch.empty_like(tensor).copy_(tensor))
+def copied(value: Any, unwanted: Iterable[Any] = ()) -> Any:
+    """A checked value with tensors of its own. Those among `unwanted` are written over for it."""
+    free: dict[object, dict[int, torch.Tensor]] = {}
+    for each in unwanted:
+        if type(each) is torch.Tensor and each.layout == torch.strided and each.ndim:
+            free.setdefault((each.dtype, each.shape, each.stride()), {})[each.data_ptr()] = each
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        alike = free.get((tensor.dtype, tensor.shape, tensor.stride()))
+        target = alike.pop(next(iter(alike))) if alike else torch.empty_like(tensor)
+        return target.copy_(tensor)
+
+    return checked(value, "the saved state", copy)
 
 
 def pass_along(
@@ -61,27 +72,30 @@ def pass_along(
     wanted = {key: _kind(t) for key, t in tensors.items() if sends and key not in known}
     outline, wanted = group.gather([outline, wanted])[chain[0]]
 
+    # Where there are no values yet, a tensor of one element stands in for each.
+    layouts = {
+        key: tensors[key] if sends else torch.empty((), dtype=getattr(torch, dtype)).expand(shape)
+        for key, (dtype, shape) in wanted.items()
+    }
     # The receivers collect them in a file, as together they may be several times the model.
     with tempfile.TemporaryFile() as spool:
-        starts, unconfirmed = {}, 0
-        for key, (dtype, shape) in wanted.items():
-            starts[key] = spool.tell()
-            whole = tensors[key] if sends else torch.empty((), dtype=getattr(torch, dtype))
-            for (piece,) in pieces(whole.expand(shape)):
-                data = piece.clone(memory_format=torch.contiguous_format)
-                copy_along(group, chain, [data])
-                if receives:
-                    spool.write(raw(data).data)
-                if (unconfirmed := unconfirmed + data.nbytes) >= _IN_FLIGHT:
-                    group.gather()
-                    unconfirmed = 0
-            spool.write(bytes(_ALIGNMENT - spool.tell() % _ALIGNMENT))
+        starts, unconfirmed = dict.fromkeys(layouts, 0), 0
+        parts = [(key, i, p) for key, t in layouts.items() for i, (p,) in enumerate(pieces(t))]
+        for key, i, piece in shown(parts, "sending the checkpoint", group.node):
+            data = piece.clone(memory_format=torch.contiguous_format)
+            copy_along(group, chain, [data])
+            if receives:
+                if i == 0:
+                    starts[key] = spool.seek(-spool.tell() % _ALIGNMENT, os.SEEK_CUR)
+                spool.write(raw(data).data)
+            if (unconfirmed := unconfirmed + data.nbytes) >= _IN_FLIGHT:
+                group.gather()
+                unconfirmed = 0
         if not receives:
             return value
-        data = reader.read_bytes(spool) if wanted else torch.empty(0)
-    for key, (dtype, shape) in wanted.items():
-        size = math.prod(shape) * getattr(torch, dtype).itemsize
-        tensors[key] = data.narrow(0, starts[key], size).view(getattr(torch, dtype)).view(shape)
+        data = reader.read_bytes(spool) if parts else torch.empty(0, dtype=torch.uint8)
+    for key, like in layouts.items():
+        tensors[key] = data.narrow(0, starts[key], like.nbytes).view(like.dtype).view(like.shape)
     return _filled(outline, tensors)
 
 
