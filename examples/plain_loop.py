@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 2 examples/plain_loop.py
     thinwire emulate --workers 4 --link 1mbit -- python examples/plain_loop.py
 
-Give it a folder, and it keeps checkpoints there and resumes from them.
+Give it a folder, and it keeps checkpoints there and resumes from them. The digits come with
+scikit-learn, from the lab extra.
 """
 
 import sys

@@ -26,9 +26,10 @@ with sync:
             accelerator.backward(nn.functional.cross_entropy(model(x), y))
             optimizer.step()
         accelerator.save_state("runs/accelerate")  # `load_state` would go on from here.
-        with sync.shared(), torch.no_grad():
+        with torch.no_grad():
             x, y = held_out[:]
-            accuracy = (model(x).argmax(1) == y).float().mean()
+            accuracy = (model.eval()(x).argmax(1) == y).float().mean()
+        model.train()
         ratio = sync.stats(detail=False)["ratio"]
         accelerator.print(f"epoch {epoch}: accuracy {accuracy:.1%}, ratio {ratio:.0f}")
 accelerator.end_training()

@@ -1,4 +1,4 @@
-"""DDP, with its gradients compressed by a communication hook. `init_sync` needs torch 2.7.
+"""DDP, with its gradients compressed by a communication hook.
 
 torchrun --nproc-per-node 2 examples/with_ddp_hook.py
 """

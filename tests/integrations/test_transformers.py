@@ -28,9 +28,9 @@ def saved_weights(checkpoint, report):
 
 def test_our_traffic_replaces_ddps(runs):
     launching.assert_ours_ran(runs["whole"])
-    for counted, uncounted in zip(runs["whole"], runs["uncounted"], strict=True):
-        launching.assert_steps_are_quiet(counted, 4, collectives=1)
-        launching.assert_steps_are_quiet(uncounted, 4)
+    for report in runs["whole"]:
+        launching.assert_steps_are_quiet(report, 4)
+        assert report["count awaited"] == [0] * 12
 
 
 @pytest.mark.parametrize("run", ["ours first", "ours last", "batches", "accumulation"])

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 from thinwire.errors import InputError
+from thinwire.hooks.modules import tensors_of
 from thinwire.sync.attach import attach
-from thinwire.sync.base import Sync, tensors_of
+from thinwire.sync.base import Sync
 from thinwire.weights.pieces import checksum
 
 _OF_THE_NETWORK = {"timeout", "stall_timeout", "insecure"}

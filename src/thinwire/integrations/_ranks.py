@@ -21,9 +21,10 @@ from fsspec.core import OpenFile, url_to_fs  # PyTorch brings it, and Lightning 
 from fsspec.implementations.local import LocalFileSystem
 from torch.optim import Optimizer
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, ThinwireError
+from thinwire.hooks.modules import tensors_of
 from thinwire.sync import archive, resume, serialization
-from thinwire.sync.base import Sync, tensors_of
+from thinwire.sync.base import Sync
 from thinwire.sync.checkpoint import load_part
 from thinwire.sync.resume import Contents, File, Mark
 from thinwire.weights.pieces import checksum
@@ -63,6 +64,12 @@ class RankFiles:
             with self._disk.open(path, "wb") as file:
                 archive.save(contents, file)
         return path
+
+    def wait_for_all(self) -> None:
+        """Until every rank has got here, or one is lost: the rest must then save without it."""
+        if self._sync.group is not None and not self._sync.finished:
+            with suppress(ThinwireError):
+                self._sync.group.gather()
 
     def remove(self, keep: str | None = None) -> None:
         """Remove this rank's share of the files, but for the one at the path `keep`."""

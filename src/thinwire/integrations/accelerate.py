@@ -5,18 +5,18 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+lazy from accelerate import Accelerator
 
 from thinwire.errors import InputError
 from thinwire.integrations import _fitting
-from thinwire.integrations._batches import share_out
 from thinwire.integrations._ranks import RankFiles
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
+lazy from thinwire.integrations._batches import share_out
 
 
 def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[Any, ...]:

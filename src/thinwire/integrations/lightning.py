@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, require_extra
 from thinwire.integrations import _fitting
 from thinwire.integrations._ranks import RankFiles
 from thinwire.integrations.tensorboard import scalars
@@ -23,7 +23,7 @@ _BASES: Any = [
     if find_spec(name.partition(".")[0])
 ]
 if not _BASES:
-    raise ModuleNotFoundError("Lightning is missing: pip install lightning")
+    require_extra("lightning", "lightning")
 
 
 class ThinwireCallback(*_BASES):  # type: ignore[misc]
@@ -123,12 +123,10 @@ class ThinwireCallback(*_BASES):  # type: ignore[misc]
     ) -> None:
         files = self._files(trainer, filepath)
         path = files.save() if "optimizer_states" in checkpoint else None
-        # Whenever a rank is killed, what lies at `filepath` has all of its files. If one has been
-        # killed already, the rest must save without it.
-        wait = (lambda: None) if trainer.interrupted else trainer.strategy.barrier
-        wait()
+        # Whenever a rank is killed, what lies at `filepath` has all of its files.
+        files.wait_for_all()
         save(checkpoint, filepath, **kw)
-        wait()
+        files.wait_for_all()
         files.remove(keep=path)
 
     def _remove(self, trainer: Any, remove: Callable[[Any], None], filepath: Any) -> None:

@@ -8,22 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch.distributed._functional_collectives import all_reduce
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+lazy from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+lazy from transformers.trainer import TRAINER_STATE_NAME
+lazy from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from thinwire.errors import InputError, ThinwireError
+from thinwire.errors import InputError, ThinwireError, require_extra
 from thinwire.hooks.modules import unwrap_model
 from thinwire.integrations import _fitting
-from thinwire.integrations._batches import share_out
 from thinwire.integrations._ranks import RankFiles, choose_step
+from thinwire.integrations._tokens import Tokens
 from thinwire.integrations.tensorboard import scalars
 from thinwire.sync.attach import attach
 from thinwire.sync.base import Sync
 from thinwire.sync.options import Options
+lazy from thinwire.integrations._batches import share_out
+
+require_extra("transformers", "transformers", "accelerate")
 
 _FOLDER = "thinwire"
 
@@ -105,9 +105,14 @@ class ThinwireCallback(TrainerCallback):
             method = partial(wrapper, *first, getattr(owner, name))
             _fitting.override(self._undo, owner, name, method)
 
-        if args.average_tokens_across_devices and args.world_size > 1:
-            scales = torch.tensor(weights, device=args.device) * len(weights) / sum(weights)
-            wrap(trainer, "get_batch_samples", _count_in_background, args, scales)
+        if args.average_tokens_across_devices and sync.group is not None:
+            wrap(
+                trainer,
+                "get_batch_samples",
+                _count_in_background,
+                args,
+                Tokens(sync.group, weights),
+            )
         wrap(trainer, "evaluate", _on_shared, sync)
         wrap(trainer, "predict", _on_shared, sync)
         wrap(trainer, "_save_checkpoint", _save_checkpoint, trainer, sync)
@@ -150,20 +155,13 @@ def _check(trainer: Trainer) -> None:
 
 
 def _count_in_background(
-    args: Any, scales: torch.Tensor, get: Callable[..., Any], *given: Any, **named: Any
+    args: Any, tokens: Tokens, get: Callable[..., Any], *given: Any, **named: Any
 ) -> tuple[Any, Any]:
-    """The step's batches, and all ranks' count of tokens, which only the loss waits for.
-
-    The Trainer multiplies the loss by the number of ranks to undo DDP's mean. Ours is weighted, so
-    each rank's count is scaled by its weight over the mean weight.
-    """
+    """The step's batches, and all ranks' count of tokens."""
     with ExitStack() as undo:
         _fitting.override(undo, args, "average_tokens_across_devices", False)
         batches, count = get(*given, **named)
-    if count is None:
-        return batches, None
-    everyone: Any = dist.group.WORLD
-    return batches, all_reduce(count * scales, "sum", everyone)[args.process_index]
+    return batches, None if count is None else tokens.total(count)
 
 
 def _newest_whole(args: Any) -> str | None:
@@ -195,7 +193,7 @@ def _save_checkpoint(
         name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         files = _files(Path(trainer._get_output_dir(trial), name), trainer, sync)
         files.remove(keep=files.save())
-        trainer.accelerator.wait_for_everyone()  # Nor may it, until all ranks have the next.
+        files.wait_for_all()  # Nor may it, until all ranks have the next.
     save(model, trial)
 
 

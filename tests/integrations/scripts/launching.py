@@ -32,11 +32,10 @@ def assert_ours_ran(ranks, first_broadcast=False):
         assert report["gloo_bytes"] < dense * (first_broadcast * rank + 0.05)
 
 
-def assert_steps_are_quiet(report, between, collectives=0):
-    """Within each `between` passes: so many collectives a step, and no weight is awaited early."""
+def assert_steps_are_quiet(report, between):
+    """Within each `between` passes, there is no collective, and no weight is awaited early."""
     for start in range(0, len(report["gated"]), between):
-        counts = report["collectives"][start : start + between]
-        assert counts[-1] - counts[0] == collectives * (between - 1)
+        assert len(set(report["collectives"][start : start + between])) == 1
         assert set(report["gated"][start + 1 : start + between]) == {len(report["weights"])}
 
 

@@ -39,6 +39,13 @@ def train(name, way="constructor", resume=None, fail_at=None, **settings):
     model.register_forward_pre_hook(
         lambda *_: probe.before_forward(model, report) if model.training else None
     )
+
+    def after_layers(_, __, given, ___):
+        if model.training:
+            wait = getattr(given["num_items_in_batch"], "wait", None)
+            report.setdefault("count awaited", []).append(wait and wait.cache_info().currsize)
+
+    model.transformer.register_forward_hook(after_layers, with_kwargs=True)
     every = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "logging_steps": 4}
     args = TrainingArguments(
         probe.FOLDER / name,
@@ -145,7 +152,6 @@ probe.write(
         "added": train("added", "added"),
         "removed": train("removed", "removed"),
         "damaged": damaged(),
-        "uncounted": train("uncounted", average_tokens_across_devices=False),
         "ddp": beside(),
         "ours first": beside(0),
         "ours last": beside(1),
