@@ -49,24 +49,22 @@ class TransferScheduler:
             self._traces.append(dict(zip(first_uses, gaps, strict=True)))
         self._due |= is_traced(step) and not is_traced(step + 1)
 
+    def sent(self, tensor_bytes: np.ndarray) -> None:
+        """What each tensor took of a message."""
+        if len(tensor_bytes) != len(self._bytes):
+            self._bytes = np.zeros(len(tensor_bytes))
+        self._bytes += (tensor_bytes - self._bytes) / 4
+
     def propose(
-        self,
-        config: Config,
-        tensor_bytes: np.ndarray,
-        urgent: Collection[int],
-        at_once: bool,
-        slowdown: float,
+        self, config: Config, urgent: Collection[int], at_once: bool, slowdown: float
     ) -> Note:
-        """The leader's note. `tensor_bytes` is what each tensor took of the last message.
+        """The leader's note.
 
         `urgent` tensors are needed before the pass begins. If the whole round is applied `at_once`,
         one transfer costs least.
         """
         if at_once:
             return Note(order=[[(0, len(config.sizes))]]) if len(config.groups) > 1 else NOTHING
-        if len(tensor_bytes) != len(self._bytes):
-            self._bytes = np.zeros(len(tensor_bytes))
-        self._bytes += (tensor_bytes - self._bytes) / 8
         due, self._due = self._due, False
         if not due or not self._traces:
             return NOTHING

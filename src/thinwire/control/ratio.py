@@ -107,7 +107,8 @@ class RatioController:
         step = statistics.median(self._compute)
         choice = self._review(config, number, step)
         late = self._needs_late(config, step, choice[0] if choice else config.ratio)
-        return Note(ratio=choice, late=None if late == config.late else late)
+        changed = None if late == config.late else late
+        return NOTHING if choice is None and changed is None else Note(ratio=choice, late=changed)
 
     def seconds(self, config: Config, ratio: float) -> float:
         """What a step's transfers would take now, at this ratio."""

@@ -35,7 +35,7 @@ class Aliases:
         if lent:
             gated = Counter(self._handles[t] for t in lent)
             counts -= [gated[handle] for handle in self._handles]
-        return np.flatnonzero(counts > 0).tolist()
+        return (counts > 0).nonzero()[0].tolist()
 
 
 def _counts(handles: Sequence[int]) -> np.ndarray:

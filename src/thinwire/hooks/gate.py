@@ -134,7 +134,9 @@ class Gate:
 
     def close(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Each comes after its key."""
-        if _before_compiling not in callback_handler.start_callbacks:  # A reset drops it.
+        if (
+            tensors and _before_compiling not in callback_handler.start_callbacks
+        ):  # A reset drops it.
             callback_handler.register_start_callback(_before_compiling)
         for key, tensor in tensors:
             if key not in self.unproved and (gated := _GATED.get(type(tensor))):

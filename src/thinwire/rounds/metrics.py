@@ -30,7 +30,9 @@ class Metrics:
         self._events: deque[Event] = deque(maxlen=KEPT_EVENTS if timeline else 0)
         self._epoch = time.time() - time.perf_counter()
         self._busy_until = time.perf_counter()
-        self._overlaps: deque[dict[str, float]] = deque(maxlen=KEPT_STEPS)
+        self._overlaps: deque[tuple[int, list[float], list[float], float]] = deque(
+            maxlen=KEPT_STEPS
+        )
         self._round = 0
         self._arrivals: list[float] = []
         self._needs: list[float] = []
@@ -68,11 +70,8 @@ class Metrics:
     def step_ended(self) -> None:
         """The compute that followed the last round is over."""
         if len(self._arrivals) > 1:
-            transfers = [b - a for a, b in pairwise(self._arrivals)]
-            ops = [max(b - a, 0.0) for a, b in pairwise([*self._needs, self.clock()])]
-            makespan = time.perf_counter() - self._arrivals[0]
-            found = vars(efficiency(transfers, ops, makespan))
-            self._overlaps.append({"step": self.steps, "transfers": len(transfers), **found})
+            ends = [*self._needs, self.clock()], time.perf_counter()
+            self._overlaps.append((self.steps, self._arrivals, *ends))
         self._arrivals = []
 
     def summary(self) -> dict[str, Any]:
@@ -84,7 +83,14 @@ class Metrics:
         }
 
     def overlaps(self) -> list[dict[str, float]]:
-        return list(self._overlaps)
+        """Worked out only now, to keep it out of the steps."""
+        rows = []
+        for step, arrivals, needs, end in self._overlaps:
+            transfers = [b - a for a, b in pairwise(arrivals)]
+            ops = [max(b - a, 0.0) for a, b in pairwise(needs)]
+            found = vars(efficiency(transfers, ops, end - arrivals[0]))
+            rows.append({"step": step, "transfers": len(transfers), **found})
+        return rows
 
     def timeline(self) -> bytes:
         """The events on the wall clock, packed small, since they cross the slow links too."""

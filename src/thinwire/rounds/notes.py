@@ -44,7 +44,9 @@ class Note:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def __or__(self, other: Note) -> Note:
-        return Note(**said) if (said := self.said | other.said) else NOTHING  # type: ignore[arg-type]
+        if self is NOTHING or other is NOTHING:  # As in most rounds.
+            return other if self is NOTHING else self
+        return Note(**self.said | other.said)  # type: ignore[arg-type]
 
 
 NOTHING = Note()
@@ -55,7 +57,9 @@ type Notes = dict[int, Note]
 
 def seal(update: bytes | memoryview, notes: Notes, epoch: int) -> tuple[bytes | memoryview, int]:
     """A message's payload and its mark."""
-    told = {rank: said for rank, note in notes.items() if (said := note.said)}
+    told = {
+        rank: said for rank, note in notes.items() if note is not NOTHING and (said := note.said)
+    }
     if not told:
         return update, epoch % EPOCHS
     text = json.dumps(told, separators=(",", ":")).encode()

@@ -20,6 +20,7 @@ from typing import Protocol
 import numpy as np
 
 from thinwire.compress import wire
+from thinwire.compress.budget import dense_bytes
 from thinwire.compress.entries import Blocks
 from thinwire.compress.quantise import BITS, BLOCK, Quantised
 from thinwire.errors import ThinwireError
@@ -29,6 +30,7 @@ from thinwire.rounds.config import Config
 from thinwire.rounds.exchange import Exchange
 from thinwire.rounds.metrics import Metrics
 from thinwire.rounds.notes import NOTHING, Note, Notes
+from thinwire.rounds.transfers import TransferPlan
 from thinwire.weights.atomic import Progress, resume
 from thinwire.weights.replica import NotFinite, Replica
 
@@ -95,8 +97,7 @@ class Rounds:
         self.last = Round(-1, config, over=True)
         self.check_at = 0
         """The next round that carries a checksum."""
-        self.usage = np.zeros((2, len(config.sizes)))
-        """For each tensor, the entries and the bytes that it had in the last message."""
+        self._loads: list[tuple[TransferPlan, Load]] = []  # Of the last round that was not empty.
         self.failure: ThinwireError | None = None
 
     @property
@@ -125,7 +126,8 @@ class Rounds:
             note = note if first else pending.note | note
             pending.load = Load(first, len(plan.transfers) if end is None else end, content, note)
             self._post(pending)
-        self._count(pending)
+        if content is not False:
+            self._loads = [*(self._loads if first else ()), (plan, pending.load)]
         self.metrics.spent("encode", since)
         return sum(map(len, pending.sent[first:]))
 
@@ -163,20 +165,20 @@ class Rounds:
             )
             resume(writes, pending.progress, ("take", load.first))
 
-    def _count(self, pending: Round) -> None:
-        load, plan = pending.load, pending.config.plan
-        if load.content is False:
-            return
-        if not load.first or self.usage.shape[1] != len(pending.config.sizes):
-            self.usage = np.zeros((2, len(pending.config.sizes)))
-        if isinstance(load.content, Quantised):
-            entries, runs = load.content.entries, load.content.runs
-            np.add.at(self.usage[0], entries.tensor, entries.counts)
-            np.add.at(self.usage[1], plan.blocks.tensor[runs[:, BLOCK]], runs[:, BITS] / 8)
-        else:
-            for transfer in plan.transfers[load.first : load.end]:
-                sizes = transfer.blocks.hi - transfer.blocks.lo
-                self.usage[:, transfer.blocks.tensor] += sizes, 4 * sizes
+    @property
+    def usage(self) -> np.ndarray:
+        """For each tensor, the entries and the bytes that it had in the last message."""
+        usage = np.zeros((2, len(self.config.sizes)))
+        for plan, load in self._loads:
+            if isinstance(load.content, Quantised):
+                entries, runs = load.content.entries, load.content.runs
+                np.add.at(usage[0], entries.tensor, entries.counts)
+                np.add.at(usage[1], plan.blocks.tensor[runs[:, BLOCK]], runs[:, BITS] / 8)
+            else:
+                for transfer in plan.transfers[load.first : load.end]:
+                    sizes = transfer.blocks.hi - transfer.blocks.lo
+                    usage[:, transfer.blocks.tensor] += sizes, dense_bytes(1) * sizes
+        return usage
 
     def finish_sending(self, pending: Round) -> None:
         """Send whatever an exception has left unsent."""

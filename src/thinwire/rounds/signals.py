@@ -21,6 +21,7 @@ _NUMBERS = tuple(_signal.valid_signals())
 type Handler = Callable[[int, FrameType | None], object]
 
 _pending: dict[int, tuple[Handler, float]] = {}
+_last: list[tuple[tuple[object, ...], dict[int, _Held]]] = [((), {})]  # Handlers seldom change.
 
 
 class _Held:
@@ -40,11 +41,7 @@ def held[T](work: Callable[..., T], *args: object) -> T:
     """`work(*args)`, during which no handler runs but in `deliver`."""
     if threading.current_thread() is not threading.main_thread():
         return work(*args)
-    ours = {
-        number: _Held(handler)
-        for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True)
-        if callable(handler) and type(handler) is not _Held
-    }
+    ours = _stand_ins(tuple(map(_signal.getsignal, _NUMBERS)))
     try:
         for number, stand_in in ours.items():
             _signal.signal(number, stand_in)
@@ -55,6 +52,13 @@ def held[T](work: Callable[..., T], *args: object) -> T:
                 _signal.signal(number, stand_in.handler)
         if _pending and not _is_held(sys._getframe(1)):
             deliver()
+
+
+def _stand_ins(handlers: tuple[object, ...]) -> dict[int, _Held]:
+    if handlers != _last[0][0]:
+        pairs = zip(_NUMBERS, handlers, strict=True)
+        _last[0] = handlers, {n: _Held(h) for n, h in pairs if callable(h) and type(h) is not _Held}
+    return _last[0][1]
 
 
 def deliver() -> None:

@@ -30,7 +30,10 @@ class Claims:
         """Before a step: take in what the loop has written, and say if there was any."""
         rounds, replica = self._rounds, self._rounds.replica
         written, claimed = replica.written(), set()
-        if written and rounds.pending is None:
+        if not written:
+            replica.absorb((), {})
+            return False
+        if rounds.pending is None:
             if any(t in loaded and not replica.edits[t] for t in written):
                 claimed, self._loaded = set(loaded), True
             if not rounds.config.lossless:  # Else a write arrives whole with this very step.
@@ -50,7 +53,7 @@ class Claims:
             sorted(claimed.union(written)),
             dict.fromkeys(claimed, Clears.NOTHING) if keep else clears,
         )
-        return bool(written)
+        return True
 
     def note(self) -> Note:
         replica = self._rounds.replica

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from thinwire.control.order import TransferScheduler
+from thinwire.control.order import TransferScheduler, is_traced
 from thinwire.control.ratio import Limits, RatioController, StepTimes
 from thinwire.rounds.config import Config
 from thinwire.rounds.notes import NOTHING, Note, Notes
@@ -62,8 +62,10 @@ class Steering:
             return note
         if controller is not None:
             note |= controller.propose(config, number)
+        if is_traced(self.steps - 1) or is_traced(self.steps + 2):  # The rounds before a review.
+            self._scheduler.sent(rounds.usage[1])
         slowdown = controller.slowdown if controller else 1.0
-        return note | self._scheduler.propose(config, rounds.usage[1], urgent, at_once, slowdown)
+        return note | self._scheduler.propose(config, urgent, at_once, slowdown)
 
     def hear(self, config: Config, notes: Notes) -> None:
         if self.controller is not None:

@@ -166,7 +166,7 @@ class Stepper:
         note |= self.news() | member.steering.note(
             self.access.gate.unproved, self.late or not replica.on_host
         )
-        rounds.open(note | Note(signs=self._signs), step, self.late)
+        rounds.open(note | Note(signs=self._signs) if self._signs else note, step, self.late)
         selection = self._selection(budget) if self._moved else False
         self._signs, self._moved = None, 0
         rounds.metrics.encoded_bytes += rounds.send(selection)
@@ -184,13 +184,12 @@ class Stepper:
         self.access.follow_storage()
         if again or len(table) != len(sizes):
             table = replica.holding()
-        table[replica.edits > 0, LEAD] = 0
+        if replica.edits.any():
+            table[replica.edits > 0, LEAD] = 0
         self.corrections.calm.observe(replica.accumulate(table))
         replica.resume()
-        stepped = table[:, KEEP] == 0
-        moved = int(
-            sizes[stepped].sum() if stepped.any() and None not in step.moved else sizes.sum()
-        )
+        stepped = int(sizes @ (table[:, KEEP] == 0)) if None not in step.moved else 0
+        moved = stepped or int(sizes.sum())
         self._moved = max(self._moved, moved)
         rounds.metrics.dense_bytes += dense_bytes(moved)
         rounds.metrics.spent("encode", since)

@@ -30,7 +30,7 @@ import torch
 from torch import optim
 
 from thinwire.compress.entries import starts_of
-from thinwire.weights.backends.passes import GAIN, KEEP, LEAD, PULL
+from thinwire.weights.backends.passes import GAIN, LEAD, PULL
 
 _LEAST_VIEW, _MOST_VIEW = 1 / 8, 1 / 2
 _LEAD_SHARE, _HALF_LEAD_RATIO = 1 / 3, 15.0
@@ -198,8 +198,9 @@ class Corrections:
         if is_known(optimizer):
             self.calm.rate = float(optimizer.param_groups[0]["lr"])
         for group, own in zip(optimizer.param_groups, rows, strict=True):
-            table[own, GAIN], table[own, KEEP] = gain, 0
-            table[own, LEAD] = lead(optimizer, group, ratio, self.calm.share, late)
+            row = np.zeros(4, np.float32)
+            row[GAIN], row[LEAD] = gain, lead(optimizer, group, ratio, self.calm.share, late)
+            table[own] = row
             if gain != 1 and (decay := decay_rate(optimizer, group)):
                 stepped = [t for t in own.tolist() if parameters[t].grad is not None]
                 table[stepped, PULL] = (gain - 1) * decay

@@ -70,12 +70,12 @@ class Replica:
     def holding(self) -> np.ndarray:
         """Coefficients that pass a change straight to e, and leave the lead as it is."""
         coefficients = np.zeros((len(self.names), 4), np.float32)
-        coefficients[:, [GAIN, KEEP]] = 1
+        coefficients[:, GAIN] = coefficients[:, KEEP] = 1
         return coefficients
 
     def accumulate(self, coefficients: np.ndarray) -> float:
         """Move the optimizer's change into e. Returns its product with the lead before it."""
-        failed = np.flatnonzero(self._passes.accumulate(coefficients))
+        (failed,) = self._passes.accumulate(coefficients).nonzero()
         if len(failed):
             raise NotFinite(self.names[failed[0]])
         return self._passes.persistence
@@ -143,7 +143,7 @@ class Replica:
     def written(self, tensors: Collection[int] | None = None, undone: bool = True) -> list[int]:
         """Those that hold the loop's own values. With `undone`, a return to x is no write."""
         if tensors is None or len(tensors) > _FEW:
-            edited = set(np.flatnonzero(self._passes.edited()).tolist())
+            edited = set(self._passes.edited().nonzero()[0].tolist())
             tensors = sorted(edited if tensors is None else edited.intersection(tensors))
         return [t for t in tensors if not self._holds_ours(t, undone)]
 
@@ -181,7 +181,8 @@ class Replica:
 
     def resume(self) -> None:
         """Give the view to all that show x. No tensor may hold a write."""
-        self._switch(self._own_alphas(), range(len(self.names)))
+        if np.count_nonzero(self._passes.alpha != self._alpha) or np.count_nonzero(self.edits):
+            self._switch(self._own_alphas(), range(len(self.names)))
 
     def _change(self, t: int, new: Callable[..., Triple]) -> None:
         """Set x, e and the lead to `new(w, shown, x, e, lead)`, and w to their view."""
