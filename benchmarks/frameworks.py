@@ -43,7 +43,7 @@ def measure(name, way, meter, steps):
     assert len(task.marks) == WARM_UP + steps + 1
     each = [b - a for a, b in pairwise(task.marks[WARM_UP:])]
     usual = statistics.mean(each) if meter is interface_bytes else statistics.median(each)
-    moved = torch.tensor([usual, meter() - start])
+    moved = torch.tensor([usual, meter() - start], dtype=torch.float64)
     dist.all_reduce(moved)
     return (moved / 2).tolist()
 
