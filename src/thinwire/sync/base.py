@@ -7,14 +7,11 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from thinwire.hooks.modules import tensors_of
 from thinwire.net.collective import Group
 from thinwire.route.plan import Plan
 from thinwire.route.topology import Topology
 from thinwire.sync.member import Member
 from thinwire.sync.state import State, States
-
-__all__ = ["Method", "Sync", "tensors_of"]
 
 
 class Method(Protocol):
