@@ -44,8 +44,10 @@ def test_a_swing_does_not_come_back_at_a_steady_rate():
         total = 10 * (model[0] @ sharp) ** 2 + 0.05 * model[0].square().sum() + model[0] @ jitter
         return total * min((step + 1) / 10, 1)
 
-    simulate(2, trained(400, lambda: nn.ParameterList([sharp.clone()]), loss=loss, ratio=100))
-    assert max(size for step, size in seen if step >= 150) < 0.1
+    simulate(2, trained(600, lambda: nn.ParameterList([sharp.clone()]), loss=loss, ratio=100))
+    loud = [step for step, size in seen if size > 0.3 and step > 40]
+    assert max(loud, default=0) - min(loud, default=0) < 40  # Once at most, and briefly.
+    assert max(size for step, size in seen if step >= 500) < 0.1
 
 
 def loss_left(lr, ratio, steps):

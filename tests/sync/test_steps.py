@@ -1,6 +1,8 @@
 """A step is one backward pass, however its updates are made."""
 
 import copy
+import threading
+import time
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.loops import agreed, dense, fit, flat, loss_of, member, mlp, push, sg
 from tests.processes import spawn, succeeded
 from thinwire.hooks.gate import Awaited
 from thinwire.lab.simulate import simulate
+from thinwire.weights.replica import Replica
 
 
 def plain(model):
@@ -108,6 +111,29 @@ def test_in_a_gan_each_round_has_the_budget_of_the_weights_that_moved(ratio):
 
 def two_halves(model):
     return [sgd(model[:2]), sgd(model[2:])]
+
+
+def test_the_loop_cannot_read_a_weight_while_the_clock_is_ending_a_step(monkeypatch):
+    monkeypatch.setattr("thinwire.hooks.clock.SECONDS", 0.01)
+    model, ending, accumulate = mlp(), threading.Event(), Replica.accumulate
+
+    def slowly(replica, table):
+        if replica.weights[0].data_ptr() == address:
+            ending.set()
+            time.sleep(0.2)
+        return accumulate(replica, table)
+
+    def script(me):
+        own = mlp() if me.rank else model
+        optimizers = two_halves(own)
+        me.attach(own, optimizers, ratio=1)
+        fit(own, optimizers[0], me.rank, [0])
+        assert ending.wait(20)
+        return flat(own)
+
+    address = model[0].weight.data_ptr()
+    monkeypatch.setattr(Replica, "accumulate", slowly)
+    agreed(simulate(2, script))
 
 
 @pytest.mark.parametrize("loop", ["a GAN", "one steps every other pass"])

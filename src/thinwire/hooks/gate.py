@@ -7,6 +7,8 @@ operation. The user's code thus sees what it would if `optimizer.step()` had wai
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -92,9 +94,10 @@ def _gated_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 @torch.compiler.disable
 def _use(tensors: Iterable[torch.Tensor], recorded: bool) -> None:
     for tensor in tensors:
-        if id(tensor) in _closed:
-            gate, key = _closed[id(tensor)]
-            gate.on_use(tensor, key, recorded)
+        if closed := _closed.get(id(tensor)):
+            gate, key = closed
+            if not gate.is_aside():
+                gate.on_use(tensor, key, recorded)
         else:
             tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
 
@@ -131,19 +134,38 @@ class Gate:
         self.closed: dict[int, torch.Tensor] = {}  # By id.
         self.unproved: set[int] = set()
         """The keys of tensors that may be read without our seeing it. They are never closed."""
+        self._aside: int | None = None  # The thread that is working beside the loop's.
+        self._opening: dict[int, torch.Tensor] = {}
+
+    def is_aside(self) -> bool:
+        return self._aside is not None and self._aside == get_ident()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """This thread passes all gates. What it opens stays closed to the loop until it is done."""
+        self._aside = get_ident()
+        try:
+            yield
+        finally:
+            self._aside, opening, self._opening = None, self._opening, {}
+            self.open(opening.values())
 
     def close(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Each comes after its key."""
-        if (
-            tensors and _before_compiling not in callback_handler.start_callbacks
-        ):  # A reset drops it.
+        if _before_compiling not in callback_handler.start_callbacks:  # A reset drops it.
             callback_handler.register_start_callback(_before_compiling)
         for key, tensor in tensors:
-            if key not in self.unproved and (gated := _GATED.get(type(tensor))):
+            if key in self.unproved:
+                continue
+            if gated := _GATED.get(type(tensor)):
                 self.closed[id(tensor)], _closed[id(tensor)] = tensor, (self, key)
                 tensor.__class__ = gated
+            else:
+                self._opening.pop(id(tensor), None)
 
     def open(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.is_aside():
+            return self._opening.update((id(tensor), tensor) for tensor in tensors)
         for tensor in tensors:
             if id(tensor) in self.closed:
                 _closed.pop(id(tensor), None)

@@ -46,6 +46,9 @@ class Listener(Protocol):
     def guarded[T](self, work: Callable[..., T], *args: Any) -> T:
         """All other calls are made through this one."""
 
+    def aside(self, work: Callable[..., None], *args: Any) -> None:
+        """The same, from another thread than the loop's, which must not use a weight meanwhile."""
+
     def check(self) -> None:
         """An optimizer is being called. This alone is not `guarded`."""
 
@@ -84,7 +87,7 @@ class Steps:
         self._listener, self._company, self.follows = listener, Company(optimizers), follows
         self.open: Step | None = None
         self._last: Step | None = None
-        self._clock = Clock(partial(listener.guarded, self._on_tick))
+        self._clock = Clock(partial(listener.aside, self._on_tick))
         self._skips = Skips(partial(listener.guarded, self._skip), self._on_cleared, undo)
         # Only until an optimizer has stepped: a hook for each tensor would slow every pass.
         trained = {p for each in optimizers() for p in parameters_of(each) if p.requires_grad}

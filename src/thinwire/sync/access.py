@@ -118,6 +118,8 @@ class Access:
     def _use(self, tensor: torch.Tensor, t: int, own: bool, recorded: bool) -> None:
         rounds, replica = self._rounds, self._rounds.replica
         self._end_step()
+        if id(tensor) not in self.gate.closed:  # The end of the step has opened it.
+            return None
         if t >= 0 and not own:
             self._apply_quietly()
             replica.show(shared=True, tensors=[t])

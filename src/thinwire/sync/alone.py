@@ -30,6 +30,8 @@ class Alone:
     def guarded[T](self, work: Callable[..., T], *args: Any) -> T:
         return work(*args)
 
+    aside = guarded
+
     def begin(self, moved: bool = False, goes_on: bool = False) -> Step:
         self._metrics.steps += not goes_on
         return Step(self._metrics.steps, None)

@@ -57,6 +57,9 @@ class Stepper:
     def guarded[T](self, work: Callable[..., T], *args: Any) -> T:
         return self._member.guarded(work, *args)
 
+    def aside(self, work: Callable[..., None], *args: Any) -> None:
+        self.guarded(self.access.gate.aside()(work), *args)
+
     def refuse_if_showing(self, what: str) -> None:
         if self.access.blocks:
             raise ThinwireError(f"{what} cannot be called inside `with sync.shared()`")
