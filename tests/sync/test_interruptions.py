@@ -131,6 +131,26 @@ def test_a_signal_at_any_moment(handler):
     assert_all_arrived_once(succeeded(spawn(2, under_signals, handler)))
 
 
+def test_a_signal_while_gradients_are_inspected_leaves_autograd_on(monkeypatch):
+    def strike(*_):
+        raise Struck
+
+    def script(me):
+        model = small()
+        optimizer = Counted(model.parameters())
+        me.attach(model, optimizer, ratio=8)
+        push(model, 0, 0).backward()
+        me.barrier.wait()
+        if me.rank == 0:
+            with monkeypatch.context() as patch, pytest.raises(Struck):
+                patch.setattr(torch.no_grad, "__exit__", strike)
+                optimizer.zero_grad()
+        me.barrier.wait()
+        return torch.is_grad_enabled()
+
+    assert simulate(2, script) == [True, True]
+
+
 def interrupted_in_finish(rank):
     model = small()
     optimizer = Counted(model.parameters())

@@ -76,7 +76,9 @@ def largest_gradient(optimizer: Optimizer) -> float:
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     if not (dense := [grad for grad in dense if grad.numel()]):
         return -1.0
-    return float(torch.nn.utils.get_total_norm(dense, float("inf")))
+    # It enters `no_grad`, which a signal's exception can leave in force.
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        return float(torch.nn.utils.get_total_norm(dense, float("inf")))
 
 
 class _No:
