@@ -43,8 +43,8 @@ def conclude(
     """Wait for all ranks, and deliver the residuals. The caller applies a round at each yield.
 
     `pinned` are copies, and x changes only by rounds, so a failure loses nothing.
-    `lossless_seconds` is what a
-    lossless round would take, or infinite where timing must not change the result.
+    `lossless_seconds` is what a lossless round would take, or infinite where timing must not
+    change the result.
     """
     replica, entered = rounds.replica, rounds.last.number
     yield
@@ -54,9 +54,9 @@ def conclude(
         yield
 
     sizes = rounds.config.sizes
-    replica.drop_lead([t for t in range(len(sizes)) if t not in pinned])
-    replica.residual.measure()
     free = [t for t in range(len(sizes)) if t not in pinned]
+    replica.drop_lead(free)
+    replica.residual.measure()
     own = {
         "entered": entered,
         "origins": [[t, origin] for t, (origin, _) in pinned.items()],
@@ -80,7 +80,8 @@ def conclude(
         )
 
     # A rank that stopped early has not seen the later weights, let alone clamped them.
-    last = np.array([told["entered"] == max(each["entered"] for each in ranks) for told in ranks])
+    ends = np.array([told["entered"] for told in ranks])
+    last = ends == ends.max()
     _agree(group, values, origins, np.array(rounds.config.shares[: group.size]), last)
     loaders = [rank for rank, told in enumerate(origins) if Origin.LOADED in told.values()]
     return Result(values, loaders[0] if loaders else int(last.argmax()), bool(loaders))
